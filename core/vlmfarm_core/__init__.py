@@ -1,0 +1,1 @@
+"""What every part shares: the job spec, the manifest, errors and settings."""

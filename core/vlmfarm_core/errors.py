@@ -1,0 +1,35 @@
+"""The errors that users see."""
+
+from enum import StrEnum
+
+
+class ErrorCode(StrEnum):
+    INVALID_REQUEST = "invalid_request"
+    SOURCE_NOT_ALLOWED = "source_not_allowed"
+    MODEL_NOT_FOUND = "model_not_found"
+    MODEL_GATED = "model_gated"
+    UNSUPPORTED_MODEL = "unsupported_model"
+    INVALID_MODEL = "invalid_model"
+    INVALID_DATASET = "invalid_dataset"
+    INVALID_BUNDLE = "invalid_bundle"
+    EXPORT_FAILED = "export_failed"
+    VERIFICATION_FAILED = "verification_failed"
+    QUALITY_NOT_MET = "quality_not_met"
+    DISK_FULL = "disk_full"
+    OUT_OF_MEMORY = "out_of_memory"
+    STORAGE_UNAVAILABLE = "storage_unavailable"
+    WORKER_LOST = "worker_lost"
+    DEADLINE_EXCEEDED = "deadline_exceeded"
+    INTERNAL = "internal"
+
+
+class VlmfarmError(Exception):
+    """A failure whose message names its cause, and is shown without a traceback."""
+
+    def __init__(self, code: ErrorCode, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message

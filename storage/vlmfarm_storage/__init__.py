@@ -1,0 +1,1 @@
+"""Tables, job state changes, the object store and model sources."""

@@ -1,0 +1,32 @@
+"""One question about zero or more pictures."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from PIL.Image import Image
+
+
+class Picture(Protocol):
+    """Decoded on demand, so that memory does not follow the number of samples."""
+
+    @property
+    def digest(self) -> str:
+        """The same for the same pixels."""
+
+    def open(self) -> Image:
+        """The picture in RGB, as a person sees it."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    content: Sequence[str | Picture]
+    """The user's turn, in order. Strings are plain text, whatever markers they hold."""
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [part for part in self.content if not isinstance(part, str)]
+
+    @property
+    def question(self) -> str:
+        return "".join(part for part in self.content if isinstance(part, str))

@@ -1,0 +1,1 @@
+"""The Celery app, leases, the reconciler and delivery to registries."""
