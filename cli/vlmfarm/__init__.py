@@ -1,1 +1,25 @@
 """The command line and the Python client."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vlmfarm.local import ask, compress
+    from vlmfarm_core.errors import VlmfarmError
+    from vlmfarm_core.manifest import Manifest
+
+__all__ = ["Manifest", "VlmfarmError", "ask", "compress"]
+
+# Loaded on first use, so that `vlmfarm --help` pays for none of them.
+_HOMES = {
+    "Manifest": "vlmfarm_core.manifest",
+    "VlmfarmError": "vlmfarm_core.errors",
+    "ask": "vlmfarm.local",
+    "compress": "vlmfarm.local",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

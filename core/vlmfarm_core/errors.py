@@ -20,6 +20,7 @@ class ErrorCode(StrEnum):
     STORAGE_UNAVAILABLE = "storage_unavailable"
     WORKER_LOST = "worker_lost"
     DEADLINE_EXCEEDED = "deadline_exceeded"
+    NOT_INSTALLED = "not_installed"
     INTERNAL = "internal"
 
 

@@ -1,0 +1,3 @@
+from vlmfarm.main import main
+
+main()

@@ -1,0 +1,99 @@
+"""The job's fields as flags, written once for `compress` and `submit`, and spelled as optimum-cli spells them."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import typer
+
+from vlmfarm_core.spec import Method, SensitivityMetric, WeightFormat
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+
+
+def _flag(panel: str, names: str, text: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names.split(), help=text, metavar=metavar, show_default=False, rich_help_panel=panel)
+
+
+_source = functools.partial(_flag, "Source")
+_recipe = functools.partial(_flag, "Recipe")
+_quality = functools.partial(_flag, "Quality")
+_nncf = functools.partial(_flag, "NNCF's methods")
+
+
+@dataclass
+class SpecFlags:
+    """None stands for a flag that was not given: the defaults are the spec's alone."""
+
+    model: Annotated[str | None, _source("--model -m", "The model, in place of the MODEL argument.", "MODEL")] = None
+    revision: Annotated[str | None, _source("--revision", "A branch, tag or commit on the hub.", "REF")] = None
+    processor: Annotated[str | None, _source("--processor", "Take the processor from here.", "SOURCE")] = None
+    tokenizer: Annotated[str | None, _source("--tokenizer", "Take the tokenizer from here.", "SOURCE")] = None
+    trust_remote_code: Annotated[
+        bool | None, _source("--trust-remote-code", "Has effect only for repositories that the operator lists.")
+    ] = None
+    task: Annotated[
+        Literal["image-text-to-text", "auto"] | None, _source("--task", "Only image-text-to-text.", "TASK")
+    ] = None
+
+    weight_format: Annotated[
+        WeightFormat | None,
+        _recipe("--weight-format", "int4 (default), int8, fp16, fp32, nf4, mxfp4, cb4, int3 or int2.", "FORMAT"),
+    ] = None
+    method: Annotated[
+        Method | None, _recipe("--method", "Our solver as auto (default), fast or best; or nncf.", "METHOD")
+    ] = None
+    group_size: Annotated[
+        int | None, _recipe("--group-size", "Weights to a scale; -1 is per channel. Default: chosen per layer.", "N")
+    ] = None
+    sym: Annotated[bool | None, _recipe("--sym", "Symmetric weights, with no zero point.")] = None
+    dataset: Annotated[
+        str | None,
+        _recipe("--dataset", "builtin (default), textvqa, a folder, an archive, s3:// or an upload's id.", "SET"),
+    ] = None
+    num_samples: Annotated[int | None, _recipe("--num-samples", "Calibrate on at most N. Default: 32.", "N")] = None
+
+    max_kl: Annotated[float | None, _quality("--max-kl", "The most KL from the float model, in nats.", "KL")] = None
+    quality_dataset: Annotated[str | None, _quality("--quality-dataset", "A separate set for the checks.", "SET")] = (
+        None
+    )
+    publish_samples: Annotated[
+        bool | None, _quality("--publish-samples", "Let the report show your own pictures and questions.")
+    ] = None
+
+    awq: Annotated[bool | None, _nncf("--awq", "Activation-aware weight quantization.")] = None
+    scale_estimation: Annotated[bool | None, _nncf("--scale-estimation", "Fit the scales to the data.")] = None
+    gptq: Annotated[bool | None, _nncf("--gptq", "NNCF's GPTQ.")] = None
+    lora_correction: Annotated[bool | None, _nncf("--lora-correction", "Add low-rank corrections.")] = None
+    ratio: Annotated[float | None, _nncf("--ratio", "The share of weights in the chosen format.", "SHARE")] = None
+    all_layers: Annotated[bool | None, _nncf("--all-layers", "Use the chosen format for the head too.")] = None
+    group_size_fallback: Annotated[
+        Literal["error", "ignore", "adjust"] | None,
+        _nncf("--group-size-fallback", "Where the group does not fit: error, ignore or adjust.", "MODE"),
+    ] = None
+    backup_precision: Annotated[
+        Literal["none", "int8_sym", "int8_asym"] | None,
+        _nncf("--backup-precision", "For the other layers: none, int8_sym or int8_asym.", "FORMAT"),
+    ] = None
+    sensitivity_metric: Annotated[
+        SensitivityMetric | None, _nncf("--sensitivity-metric", "How --ratio ranks the layers.", "METRIC")
+    ] = None
+
+
+def with_spec_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the flags above. Those that the user typed arrive in its `options` parameter."""
+    flags = inspect.signature(SpecFlags).parameters
+    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "options"]
+    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (*own, *flags.values())]
+
+    @functools.wraps(command)
+    def with_flags(**arguments: Any) -> None:
+        values = {name: arguments.pop(name) for name in flags}
+        del values["task"]
+        command(**arguments, options={name: value for name, value in values.items() if value is not None})
+
+    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return with_flags

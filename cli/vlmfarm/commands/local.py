@@ -1,0 +1,66 @@
+"""`compress` and `ask`: the engine alone."""
+
+import contextlib
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from vlmfarm.commands.flags import Json, with_spec_flags
+
+app = typer.Typer()
+PANEL = "On this machine"
+
+
+@app.command(rich_help_panel=PANEL)
+@with_spec_flags
+def compress(
+    places: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="MODEL OUT_DIR", help="A hub id, a folder or an s3:// prefix; then a folder for the bundle."
+        ),
+    ],
+    options: dict[str, Any],
+    as_json: Json = False,
+) -> None:
+    """Compress a model here, with no server and no queue."""
+    from vlmfarm import local
+    from vlmfarm.terminal.progress import JobProgress
+    from vlmfarm.terminal.results import print_bundle
+    from vlmfarm.terminal.text import print_json
+
+    if "model" in options:
+        places = [options.pop("model"), *places]
+    if len(places) != 2:
+        raise typer.BadParameter("give a model and an output folder: MODEL OUT_DIR, or -m MODEL OUT_DIR.")
+    model, out_dir = places
+
+    # Unwind on SIGTERM as on Ctrl-C, so that the engine removes its scratch files.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with JobProgress() as progress, contextlib.redirect_stdout(sys.stderr):
+        manifest = local.compress(model, out_dir, listener=progress.hear, **options)
+    if as_json:
+        print_json(manifest)
+    else:
+        print_bundle(manifest, str(Path(out_dir).absolute()))
+
+
+@app.command(rich_help_panel=PANEL)
+def ask(
+    bundle: Annotated[Path, typer.Argument(metavar="BUNDLE", help="A bundle's folder.")],
+    question: Annotated[str, typer.Argument(metavar="QUESTION")],
+    images: Annotated[
+        list[Path] | None, typer.Option("--image", metavar="FILE", help="A picture. Repeat it for several.")
+    ] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The longest answer.")] = 128,
+) -> None:
+    """Ask a bundle a question about pictures."""
+    from vlmfarm import local
+    from vlmfarm.terminal.text import printable
+
+    with contextlib.redirect_stdout(sys.stderr):
+        answer = local.ask(bundle, question, images or [], max_new_tokens=max_new_tokens)
+    print(printable(answer))
