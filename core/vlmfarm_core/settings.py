@@ -1,0 +1,90 @@
+"""The operator's settings, read from VLMFARM_* variables."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import quote
+
+import platformdirs
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, ValidationError
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from vlmfarm_core.errors import ErrorCode, VlmfarmError
+
+
+def _split_at_commas(value: object) -> object:
+    return [item.strip() for item in value.split(",") if item.strip()] if isinstance(value, str) else value
+
+
+def _absolute(path: Path) -> Path:
+    return path.expanduser().absolute()
+
+
+def _location(text: str) -> str:
+    return text if "://" in text else str(_absolute(Path(text)))
+
+
+def _sqlite_url(settings: dict[str, Any], name: str) -> str:
+    return f"sqlite:///{quote(str(settings['data_dir'] / name))}"
+
+
+Location = Annotated[str, AfterValidator(_location)]
+Commas = BeforeValidator(_split_at_commas)
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="VLMFARM_", env_ignore_empty=True, hide_input_in_errors=True)
+
+    # Where things are
+    data_dir: Annotated[Path, AfterValidator(_absolute)] = platformdirs.user_data_path("vlmfarm")
+    database_url: str = Field(default_factory=lambda known: _sqlite_url(known, "vlmfarm.db"), repr=False)
+    broker_url: str = Field(default_factory=lambda known: "sqla+" + _sqlite_url(known, "broker.db"), repr=False)
+    store_url: Location = Field(default_factory=lambda known: str(known["data_dir"] / "store"))
+    store_public_endpoint: str | None = None
+    cache_limit: ByteSize = ByteSize(100 * 10**9)
+
+    # What jobs may read and run
+    source_roots: Annotated[list[Location], NoDecode, Commas] = []
+    trusted_repositories: Annotated[list[str], NoDecode, Commas] = []
+
+    # The client
+    url: str = "http://127.0.0.1:8000"
+    token: str | None = Field(None, repr=False)
+
+    # The API
+    max_queued_jobs: int = Field(10_000, ge=1)
+
+    # The queue
+    lease_seconds: float = Field(30, ge=1)
+    max_attempts: int = Field(3, ge=1)
+    retry_seconds: float = Field(5, ge=0)
+    deadline_seconds: int = Field(24 * 3600, ge=1)
+    visibility_timeout_seconds: int = Field(3600, ge=1)
+
+    # A worker
+    worker_slots: int | None = Field(None, ge=1)
+    worker_memory: ByteSize | None = None
+    engine_command: list[str] = [sys.executable, "-m", "vlmfarm_engine"]
+
+    log_format: Literal["json", "text"] = "json"
+
+    @property
+    def cache_dir(self) -> Path:
+        return self.data_dir / "cache"
+
+    @property
+    def scratch_dir(self) -> Path:
+        return self.data_dir / "scratch"
+
+
+def load_settings(**overrides: Any) -> Settings:
+    """The environment's settings, under any override that is not None. A bad value is an error that names it."""
+    try:
+        return Settings(**{name: value for name, value in overrides.items() if value is not None})
+    except ValidationError as error:
+        causes = [
+            f"VLMFARM_{str(fault['loc'][0]).upper()}: {fault['msg']}"
+            for fault in error.errors()
+            if fault["type"] != "default_factory_not_called"
+        ]
+        raise VlmfarmError(ErrorCode.INVALID_REQUEST, "; ".join(causes)) from None

@@ -1,0 +1,124 @@
+"""An object store under a prefix of an S3 bucket."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import boto3
+from boto3.exceptions import Boto3Error
+from boto3.s3.transfer import TransferConfig
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_storage.objects.base import CHUNK_SIZE, ObjectStore, StoredObject
+from vlmfarm_storage.objects.folder import disk_errors
+
+_LINK_SECONDS = 6 * 3600
+_TRANSFER = TransferConfig(multipart_threshold=16 * 2**20, multipart_chunksize=16 * 2**20, max_concurrency=8)
+_CONFIG = Config(
+    signature_version="s3v4",
+    # Many servers other than Amazon's refuse the checksums that boto3 adds by default.
+    request_checksum_calculation="when_required",
+    response_checksum_validation="when_required",
+    connect_timeout=5,
+    read_timeout=60,
+    retries={"mode": "standard", "total_max_attempts": 3},
+    max_pool_connections=32,
+)
+_IMPATIENT = _CONFIG.merge(Config(connect_timeout=2, read_timeout=2, retries={"total_max_attempts": 1}))
+
+
+class S3Store(ObjectStore):
+    def __init__(self, url: str, public_endpoint: str | None = None) -> None:
+        self.bucket, _, prefix = url.removeprefix("s3://").partition("/")
+        self._root = _folder(prefix)
+        self._public_endpoint = public_endpoint
+
+    @cached_property
+    def client(self) -> Any:
+        return boto3.Session().client("s3", config=_CONFIG)
+
+    @cached_property
+    def _impatient_client(self) -> Any:
+        return boto3.Session().client("s3", config=_IMPATIENT)
+
+    @cached_property
+    def _public_client(self) -> Any:
+        return boto3.Session().client("s3", config=_CONFIG, endpoint_url=self._public_endpoint)
+
+    def uri(self, prefix: str = "") -> str:
+        return f"s3://{self.bucket}/{self._root}{_folder(prefix)}"
+
+    def put_file(self, key: str, source: Path) -> None:
+        with self._errors():
+            self.client.upload_file(str(source), self.bucket, self._root + key, Config=_TRANSFER)
+
+    def put_bytes(self, key: str, content: bytes) -> None:
+        with self._errors():
+            self.client.put_object(Bucket=self.bucket, Key=self._root + key, Body=content)
+
+    def get_file(self, key: str, target: Path) -> None:
+        with disk_errors(target.parent), self._errors(key):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            self.client.download_file(self.bucket, self._root + key, str(target), Config=_TRANSFER)
+
+    def stream(self, key: str, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+        if stop is not None and stop <= start:
+            return
+        part = {"Range": f"bytes={start}-{stop - 1 if stop else ''}"} if start or stop else {}
+        with self._errors(key):
+            answer = self.client.get_object(Bucket=self.bucket, Key=self._root + key, **part)
+            with closing(answer["Body"]) as body:
+                yield from body.iter_chunks(CHUNK_SIZE)
+
+    def size(self, key: str) -> int:
+        with self._errors(key):
+            return int(self.client.head_object(Bucket=self.bucket, Key=self._root + key)["ContentLength"])
+
+    def list(self, prefix: str = "") -> Iterator[StoredObject]:
+        with self._errors():
+            for page in self._pages("list_objects_v2", prefix):
+                for entry in page.get("Contents", []):
+                    if not entry["Key"].endswith("/"):  # consoles make such objects to stand for folders
+                        yield StoredObject(entry["Key"].removeprefix(self._root), entry["Size"], entry["ETag"])
+
+    def delete_prefix(self, prefix: str) -> None:
+        with self._errors():
+            for page in self._pages("list_multipart_uploads", prefix):
+                for upload in page.get("Uploads", []):
+                    with suppress(self.client.exceptions.NoSuchUpload):
+                        self.client.abort_multipart_upload(
+                            Bucket=self.bucket, Key=upload["Key"], UploadId=upload["UploadId"]
+                        )
+            # One at a time: servers disagree on the checksum that a batch needs.
+            for page in self._pages("list_objects_v2", prefix):
+                for entry in page.get("Contents", []):
+                    self.client.delete_object(Bucket=self.bucket, Key=entry["Key"])
+
+    def check(self) -> None:
+        with self._errors():
+            self._impatient_client.list_objects_v2(Bucket=self.bucket, Prefix=self._root, MaxKeys=1)
+
+    def download_link(self, key: str) -> str:
+        with self._errors():
+            target = {"Bucket": self.bucket, "Key": self._root + key}
+            return str(self._public_client.generate_presigned_url("get_object", target, ExpiresIn=_LINK_SECONDS))
+
+    def _pages(self, operation: str, prefix: str) -> Any:
+        return self.client.get_paginator(operation).paginate(Bucket=self.bucket, Prefix=self._root + _folder(prefix))
+
+    @contextmanager
+    def _errors(self, key: str | None = None) -> Iterator[None]:
+        try:
+            yield
+        except (ClientError, BotoCoreError, Boto3Error) as error:
+            if key and isinstance(error, ClientError) and error.response["Error"].get("Code") in ("404", "NoSuchKey"):
+                raise FileNotFoundError(self.uri() + key) from None
+            raise VlmfarmError(ErrorCode.STORAGE_UNAVAILABLE, f"Cannot use {self.uri()}: {error}") from error
+
+
+def _folder(prefix: str) -> str:
+    return f"{prefix.strip('/')}/" if prefix.strip("/") else ""
