@@ -57,3 +57,9 @@ def explain(error: ValidationError) -> str:
         reason = "no such option" if fault["type"] == "extra_forbidden" else fault["msg"].removeprefix("Value error, ")
         faults.append(f"{place}: {reason}" if place else reason)
     return "; ".join(faults)
+
+
+def choices(option: str) -> list[str]:
+    """The values that an option allows, where they are a fixed few."""
+    schema = Quantization.model_json_schema()["properties"].get(option, {})
+    return [value for branch in schema.get("anyOf", [schema]) for value in branch.get("enum", [])]

@@ -8,13 +8,18 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from vlmfarm_core.spec import Method, SensitivityMetric, WeightFormat
-
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 
 
 def _flag(panel: str, names: str, text: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names.split(), help=text, metavar=metavar, show_default=False, rich_help_panel=panel)
+    def complete(incomplete: str) -> list[str]:
+        from vlmfarm.options import choices
+
+        return choices(names.split()[0].removeprefix("--").replace("-", "_"))
+
+    return typer.Option(
+        *names.split(), help=text, metavar=metavar, autocompletion=complete, show_default=False, rich_help_panel=panel
+    )
 
 
 _source = functools.partial(_flag, "Source")
@@ -25,7 +30,7 @@ _nncf = functools.partial(_flag, "NNCF's methods")
 
 @dataclass
 class SpecFlags:
-    """None stands for a flag that was not given: the defaults are the spec's alone."""
+    """None stands for a flag that was not given: the spec alone knows the defaults, and checks the values."""
 
     model: Annotated[str | None, _source("--model -m", "The model, in place of the MODEL argument.", "MODEL")] = None
     revision: Annotated[str | None, _source("--revision", "A branch, tag or commit on the hub.", "REF")] = None
@@ -39,11 +44,11 @@ class SpecFlags:
     ] = None
 
     weight_format: Annotated[
-        WeightFormat | None,
+        str | None,
         _recipe("--weight-format", "int4 (default), int8, fp16, fp32, nf4, mxfp4, cb4, int3 or int2.", "FORMAT"),
     ] = None
     method: Annotated[
-        Method | None, _recipe("--method", "Our solver as auto (default), fast or best; or nncf.", "METHOD")
+        str | None, _recipe("--method", "Our solver as auto (default), fast or best; or nncf.", "METHOD")
     ] = None
     group_size: Annotated[
         int | None, _recipe("--group-size", "Weights to a scale; -1 is per channel. Default: chosen per layer.", "N")
@@ -70,15 +75,15 @@ class SpecFlags:
     ratio: Annotated[float | None, _nncf("--ratio", "The share of weights in the chosen format.", "SHARE")] = None
     all_layers: Annotated[bool | None, _nncf("--all-layers", "Use the chosen format for the head too.")] = None
     group_size_fallback: Annotated[
-        Literal["error", "ignore", "adjust"] | None,
+        str | None,
         _nncf("--group-size-fallback", "Where the group does not fit: error, ignore or adjust.", "MODE"),
     ] = None
     backup_precision: Annotated[
-        Literal["none", "int8_sym", "int8_asym"] | None,
+        str | None,
         _nncf("--backup-precision", "For the other layers: none, int8_sym or int8_asym.", "FORMAT"),
     ] = None
     sensitivity_metric: Annotated[
-        SensitivityMetric | None, _nncf("--sensitivity-metric", "How --ratio ranks the layers.", "METRIC")
+        str | None, _nncf("--sensitivity-metric", "How --ratio ranks the layers.", "METRIC")
     ] = None
 
 
