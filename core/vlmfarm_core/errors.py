@@ -21,6 +21,12 @@ class ErrorCode(StrEnum):
     WORKER_LOST = "worker_lost"
     DEADLINE_EXCEEDED = "deadline_exceeded"
     NOT_INSTALLED = "not_installed"
+    ENGINE_CRASHED = "engine_crashed"
+    UNAUTHORIZED = "unauthorized"
+    FORBIDDEN = "forbidden"
+    NOT_FOUND = "not_found"
+    CONFLICT = "conflict"
+    QUEUE_FULL = "queue_full"
     INTERNAL = "internal"
 
 

@@ -52,13 +52,14 @@ class Settings(BaseSettings):
     token: str | None = Field(None, repr=False)
 
     # The API
+    admin_token: str | None = Field(None, min_length=16, repr=False)
     max_queued_jobs: int = Field(10_000, ge=1)
 
     # The queue
     lease_seconds: float = Field(30, ge=1)
-    max_attempts: int = Field(3, ge=1)
+    max_attempts: int = Field(5, ge=1)
     retry_seconds: float = Field(5, ge=0)
-    deadline_seconds: int = Field(24 * 3600, ge=1)
+    deadline_seconds: int = Field(7 * 24 * 3600, ge=1)
     visibility_timeout_seconds: int = Field(3600, ge=1)
 
     # A worker

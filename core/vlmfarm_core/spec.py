@@ -71,4 +71,5 @@ class CompressionSpec(Strict):
 class JobSpec(CompressionSpec):
     name: str | None = Field(None, min_length=1, max_length=200)
     priority: int = Field(0, ge=-100, le=100, description="Higher runs first.")
+    deadline_seconds: int | None = Field(None, ge=1, le=365 * 24 * 3600, description="Counted from submission.")
     metadata: dict[str, JsonValue] = Field(default_factory=dict)

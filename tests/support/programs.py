@@ -9,6 +9,8 @@ import pytest
 from filelock import FileLock
 
 INSTALLS = Path(__file__).parents[2] / ".services"
+SHARED_INSTALLS = Path("/var/cache/vlmfarm-services")
+NOBODY = {"user": 65534, "group": 65534, "extra_groups": []}
 INSTALLERS = ("micromamba", "mamba", "conda")
 
 
@@ -19,14 +21,22 @@ class UnavailableError(Exception):
 def find_program(package, *names):
     """The path of the first of `names` that is on PATH; else that of `names[0]` from the conda-forge `package`."""
     for name in names:
-        if found := shutil.which(name):
+        if (found := shutil.which(name)) and _reachable(package, found):
             return Path(found).resolve()
-    prefix = INSTALLS / package
-    INSTALLS.mkdir(exist_ok=True)
-    with FileLock(INSTALLS / "lock"):
+    installs = INSTALLS if _reachable(package, INSTALLS.parent) else SHARED_INSTALLS
+    prefix = installs / package
+    installs.mkdir(exist_ok=True)
+    with FileLock(installs / "lock"):
         if not (prefix / "installed").exists():
             _install(package, prefix, names[0])
     return prefix / "bin" / names[0]
+
+
+def _reachable(package, path):
+    """Under root, PostgreSQL runs as another user, who may be unable to enter the checkout."""
+    if package != "postgresql" or os.geteuid() != 0:
+        return True
+    return subprocess.run(["test", "-x", path], **NOBODY).returncode == 0
 
 
 def _install(package, prefix, name):

@@ -17,7 +17,7 @@ import psycopg
 import redis
 from botocore.config import Config
 
-NOBODY = 65534
+from tests.support.programs import NOBODY
 
 
 def free_port():
@@ -87,8 +87,9 @@ class Postgres(Server):
 
     def __init__(self, initdb):
         super().__init__(initdb.with_name("postgres"))
-        if os.geteuid() == 0:
-            self._give_up_root()
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
+            self.account = NOBODY
+            os.chown(self.folder, NOBODY["user"], NOBODY["group"])
         command = [self.program.with_name("initdb"), "-D", "data", "-U", "vlmfarm", "-A", "trust", "-E", "UTF8"]
         subprocess.run(
             [*command, "--no-locale", "--no-sync"],
@@ -97,15 +98,6 @@ class Postgres(Server):
             stdout=subprocess.DEVNULL,
             **self.account,
         )
-
-    def _give_up_root(self):
-        """PostgreSQL refuses to run as root, and another user may be unable to reach where it is installed."""
-        self.account = {"user": NOBODY, "group": NOBODY, "extra_groups": []}
-        os.chown(self.folder, NOBODY, NOBODY)
-        if subprocess.run(["test", "-x", self.program], **self.account).returncode:
-            for part in ("bin", "lib", "share"):
-                shutil.copytree(self.program.parents[1] / part, self.folder / part, symlinks=True)
-            self.program = self.folder / "bin" / "postgres"
 
     def command(self):
         return [self.program, "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", "", "-N", "200"]
@@ -176,7 +168,14 @@ class SeaweedFS(Server):
     def command(self):
         return [
             *(self.program, f"-logdir={self.folder}", "server", "-s3", f"-dir={self.folder}", *self._ports),
-            *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-master.peers=none"),
+            *(
+                "-ip=127.0.0.1",
+                "-ip.bind=127.0.0.1",
+                "-master.telemetry=false",
+                "-master.peers=none",
+                "-master.electionTimeout=500ms",
+                "-master.heartbeatInterval=100ms",
+            ),
             *("-volume.max=100", "-volume.minFreeSpace=0", "-master.volumeSizeLimitMB=1024"),
             *(f"-{part}.localSocket={self.folder}/{part}.sock" for part in ("filer", "s3")),
         ]
@@ -184,7 +183,7 @@ class SeaweedFS(Server):
     def ping(self):
         if not self.client.list_buckets()["Buckets"]:
             self.client.create_bucket(Bucket=self.bucket)
-        self.client.put_object(Bucket=self.bucket, Key="ready", Body=b"ready")
+        self.client.put_object(Bucket=self.bucket, Key="ready", Body=bytes(4096))  # a small one would need no volume
 
     def new_prefix(self):
         """The URL of an empty prefix."""

@@ -1,0 +1,128 @@
+"""What the API answers."""
+
+from datetime import datetime
+from typing import Generic, Literal, TypeVar
+
+from pydantic import BaseModel, Field, JsonValue
+
+from vlmfarm_core.errors import ErrorCode
+from vlmfarm_core.manifest import Manifest
+from vlmfarm_core.progress import Stage
+
+Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+EventKind = Literal["queued", "started", "progress", "notice", "requeued", "succeeded", "failed", "cancelled"]
+Scope = Literal["read", "submit", "admin"]
+ENDED: tuple[Status, ...] = ("succeeded", "failed", "cancelled")
+LOG_CURSOR_HEADER = "Log-Cursor"
+
+Item = TypeVar("Item")
+
+
+class Page(BaseModel, Generic[Item]):
+    items: list[Item]
+    next: str | None = Field(None, description="Give it as `after` for the next page. Null on the last.")
+
+
+class Estimate(BaseModel):
+    memory: int = Field(description="Bytes.")
+    disk: int = Field(description="Bytes.")
+    seconds: float = Field(description="On `cores` cores, without downloads.")
+    cores: int
+    parameters: int
+
+
+class Placement(Estimate):
+    fits: bool = Field(description="Whether a live worker has the room.")
+    waiting: str | None = Field(description="If none has, why.")
+
+
+class JobError(BaseModel):
+    code: ErrorCode
+    message: str
+
+
+class JobResult(BaseModel):
+    uri: str = Field(description="The bundle's folder, ending in `/`.")
+    size: int
+    kl: float
+    top1: float
+    shared: bool = Field(description="An earlier job made this bundle.")
+    manifest: Manifest | None = Field(description="Null in lists of jobs.")
+
+
+class Job(BaseModel):
+    id: str
+    name: str | None
+    model: str
+    priority: int
+    metadata: dict[str, JsonValue]
+    spec: dict[str, JsonValue] = Field(description="The request, as it was sent.")
+    submitted_by: str | None = Field(description="The token's name.")
+    status: Status
+    stage: Stage | None
+    progress: float
+    message: str = Field(description="What the stage is doing.")
+    waiting: str | None = Field(description="Why no live worker can take this queued job.")
+    attempt: int
+    worker: str | None
+    estimate: Estimate | None
+    error: JobError | None
+    result: JobResult | None
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+    deadline_at: datetime
+
+
+class JobEvent(BaseModel):
+    id: int = Field(description="Give it as `after` for the later events.")
+    time: datetime
+    kind: EventKind
+    attempt: int
+    stage: Stage | None
+    progress: float
+    message: str
+
+
+class Artifact(BaseModel):
+    path: str
+    size: int
+    sha256: str
+    url: str = Field(description="On this API. It takes the token, and honours Range.")
+    direct_url: str | None = Field(description="Presigned, on the S3 server, for six hours. Send no token to it.")
+
+
+class Worker(BaseModel):
+    id: str
+    host: str
+    cpu: str
+    instruction_sets: list[str]
+    cores: int
+    memory: int
+    disk: int = Field(description="Free bytes.")
+    slots: int
+    jobs: list[str] = []
+    started_at: datetime
+    seen_at: datetime
+
+
+class QueueSummary(BaseModel):
+    counts: dict[Status, int]
+    oldest_queued_seconds: float
+
+
+class Token(BaseModel):
+    name: str
+    scope: Scope
+    created_at: datetime
+    revoked_at: datetime | None
+
+
+class Problem(BaseModel):
+    """An RFC 9457 problem document."""
+
+    type: str = "about:blank"
+    title: str
+    status: int
+    detail: str
+    code: ErrorCode
