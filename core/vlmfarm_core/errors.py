@@ -21,6 +21,7 @@ class ErrorCode(StrEnum):
     WORKER_LOST = "worker_lost"
     DEADLINE_EXCEEDED = "deadline_exceeded"
     NOT_INSTALLED = "not_installed"
+    FARM_UNREACHABLE = "farm_unreachable"
     ENGINE_CRASHED = "engine_crashed"
     UNAUTHORIZED = "unauthorized"
     FORBIDDEN = "forbidden"
