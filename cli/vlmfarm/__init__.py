@@ -4,14 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from vlmfarm.client import Client
     from vlmfarm.local import ask, compress
     from vlmfarm_core.errors import VlmfarmError
+    from vlmfarm_core.jobs import Job
     from vlmfarm_core.manifest import Manifest
 
-__all__ = ["Manifest", "VlmfarmError", "ask", "compress"]
+__all__ = ["Client", "Job", "Manifest", "VlmfarmError", "ask", "compress"]
 
 # Loaded on first use, so that `vlmfarm --help` pays for none of them.
 _HOMES = {
+    "Client": "vlmfarm.client",
+    "Job": "vlmfarm_core.jobs",
     "Manifest": "vlmfarm_core.manifest",
     "VlmfarmError": "vlmfarm_core.errors",
     "ask": "vlmfarm.local",

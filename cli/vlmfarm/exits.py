@@ -6,11 +6,10 @@ from vlmfarm_core.errors import ErrorCode
 
 
 class Exit(IntEnum):
-    OK = 0
     FAILED = 1
     BAD_INPUT = 2
     QUALITY = 3
-    UNREACHABLE = 4
+    UNAVAILABLE = 4
     DENIED = 5
     CANCELLED = 6
 
@@ -23,6 +22,12 @@ _EXITS = {
     ErrorCode.UNSUPPORTED_MODEL: Exit.BAD_INPUT,
     ErrorCode.INVALID_MODEL: Exit.BAD_INPUT,
     ErrorCode.INVALID_DATASET: Exit.BAD_INPUT,
+    ErrorCode.NOT_FOUND: Exit.BAD_INPUT,
+    ErrorCode.FARM_UNREACHABLE: Exit.UNAVAILABLE,
+    ErrorCode.QUEUE_FULL: Exit.UNAVAILABLE,
+    ErrorCode.STORAGE_UNAVAILABLE: Exit.UNAVAILABLE,
+    ErrorCode.UNAUTHORIZED: Exit.DENIED,
+    ErrorCode.FORBIDDEN: Exit.DENIED,
     ErrorCode.VERIFICATION_FAILED: Exit.QUALITY,
     ErrorCode.QUALITY_NOT_MET: Exit.QUALITY,
 }

@@ -1,14 +1,19 @@
-"""The job's fields as flags, written once for `compress` and `submit`, and spelled as optimum-cli spells them."""
+"""The flags that commands share. The job's fields are spelled as optimum-cli spells them."""
 
 import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+Wait = Annotated[bool, typer.Option("--wait", "-w", help="Show progress until the end, and exit with its outcome.")]
+Url = Annotated[str | None, typer.Option("--url", metavar="URL", help="The farm, in place of VLMFARM_URL.")]
+DataDir = Annotated[Path | None, typer.Option(metavar="DIR", file_okay=False, help="In place of VLMFARM_DATA_DIR.")]
+JobId = Annotated[str, typer.Argument(metavar="JOB_ID")]
 
 
 def _flag(panel: str, names: str, text: str, metavar: str | None = None) -> Any:

@@ -1,6 +1,8 @@
-"""A job's progress: a bar on a terminal, and plain lines in a log."""
+"""Progress: a bar on a terminal, and plain lines in a log."""
 
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Self
 
 from rich import progress as bars
@@ -53,6 +55,10 @@ class JobProgress:
     def notice(self, message: str) -> None:
         print_note("Note", message, "yellow")
 
+    def abandon_stage(self) -> None:
+        """The stage under way did not finish, and gets no tick."""
+        self._stage = ""
+
     def update(self, stage: str, share: float, message: str = "") -> None:
         now = time.monotonic()
         left, message = self._time_left(now, share), printable(message)
@@ -80,3 +86,15 @@ class JobProgress:
         if share - first_share < _SHARE_NEEDED_TO_PREDICT or share == 1:
             return ""
         return f"about {duration((now - since) * (1 - share) / (share - first_share))} left"
+
+
+@contextmanager
+def download_bar() -> Iterator[Callable[[int, int], None]]:
+    """Yields a function that takes the bytes done and the bytes in all."""
+    if not err.is_interactive:
+        yield lambda done, total: None
+        return
+    columns = bars.BarColumn(), bars.DownloadColumn(), bars.TransferSpeedColumn(), bars.TimeRemainingColumn()
+    with bars.Progress(*columns, console=err, transient=True) as bar:
+        task = bar.add_task("pull", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -1,0 +1,5 @@
+"""The API's typed client."""
+
+from vlmfarm.client.farm import Client
+
+__all__ = ["Client"]

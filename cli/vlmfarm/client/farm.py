@@ -1,0 +1,174 @@
+"""A farm, as a Python object."""
+
+import itertools
+import time
+import uuid
+from collections.abc import Iterator
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import quote
+
+from pydantic import BaseModel
+
+from vlmfarm.client.connection import Answer, Connection
+from vlmfarm.client.download import Download, OnBytes
+from vlmfarm.client.local_paths import open_as_archive, resolve_local_paths
+from vlmfarm.client.ranges import RangeReader
+from vlmfarm.options import build_spec, nest
+from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_core.jobs import ENDED, LOG_CURSOR_HEADER, Artifact, Job, JobEvent, Page, Placement, Status, Worker
+from vlmfarm_core.manifest import MANIFEST_NAME, Manifest
+from vlmfarm_core.settings import load_settings
+from vlmfarm_core.spec import JobSpec
+
+_POLL_SECONDS = 0.5
+_PAGE_SIZE = 100
+
+
+class _Upload(BaseModel):
+    id: str
+
+
+class Client:
+    """Every call raises `VlmfarmError` on failure, after trying for `patience` seconds to ride out an outage.
+
+    `url` and `token` default to VLMFARM_URL and VLMFARM_TOKEN. Wherever a job is named, its id will do.
+    """
+
+    def __init__(self, url: str | None = None, token: str | None = None, *, patience: float = 120) -> None:
+        settings = load_settings(url=url, token=token)
+        self._connection = Connection(settings.url, settings.token, patience)
+        self.url = self._connection.url
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def submit(
+        self, model: str | PathLike[str], *, idempotency_key: str | None = None, upload: bool = True, **options: Any
+    ) -> Job:
+        """Queues one job, however often the request has to be repeated.
+
+        `options` are the flags of `vlmfarm submit` with underscores, or the sections of POST /jobs. A sample set on
+        this machine is uploaded; with `upload=False` the farm is given its path.
+        """
+        key = idempotency_key or uuid.uuid4().hex
+        if not (key.isascii() and key.isprintable() and key == key.strip()):
+            raise VlmfarmError(ErrorCode.INVALID_REQUEST, "An idempotency key is ASCII, with no space at either end.")
+        body = self._body(model, options, upload)
+        return self._connection.call(Job, "POST", "/jobs", json=body, headers={"Idempotency-Key": key})
+
+    def estimate(self, model: str | PathLike[str], *, upload: bool = True, **options: Any) -> Placement:
+        """The memory, disk and time that `submit` would take, and whether a live worker has the room."""
+        return self._connection.call(Placement, "POST", "/jobs/estimate", json=self._body(model, options, upload))
+
+    def upload_dataset(self, path: str | PathLike[str]) -> str:
+        """Uploads a folder or an archive, and returns the id to give as `dataset`."""
+        with open_as_archive(Path(path).expanduser()) as (chunks, size):
+            headers = {"Content-Type": "application/octet-stream", "Content-Length": str(size)}
+            return self._connection.call(_Upload, "POST", "/datasets", content=chunks, headers=headers, timeout=900).id
+
+    def job(self, job: Job | str) -> Job:
+        return self._connection.call(Job, "GET", _path(job))
+
+    def jobs(
+        self, *, status: Status | None = None, model: str | None = None, limit: int | None = None
+    ) -> Iterator[Job]:
+        """Newest first, fetched a page at a time. Their results leave the manifest out."""
+        size = min(limit or _PAGE_SIZE, _PAGE_SIZE)
+        return itertools.islice(self._items(Job, "/jobs", status=status, model=model, limit=size), limit)
+
+    def watch(self, job: Job | str, timeout: float | None = None) -> Iterator[Job]:
+        """The job's state, again and again, until it has ended. Past `timeout` seconds it raises TimeoutError."""
+        began = time.monotonic()
+        while True:
+            state = self.job(job)
+            yield state
+            if state.status in ENDED:
+                return
+            if timeout is not None and time.monotonic() - began >= timeout:
+                raise TimeoutError(f"Job {state.id} is still {state.status} after {timeout:g} s.")
+            time.sleep(_POLL_SECONDS)
+
+    def wait(self, job: Job | str, timeout: float | None = None) -> Job:
+        """The job once it has ended: succeeded, failed or cancelled."""
+        return next(state for state in self.watch(job, timeout) if state.status in ENDED)
+
+    def events(self, job: Job | str, *, after: int = 0, follow: bool = False) -> Iterator[JobEvent]:
+        """The events past the id `after`, each once. With `follow`, until the job has ended."""
+        for _ in self.watch(job) if follow else [job]:
+            for event in self._items(JobEvent, _path(job, "events"), after=after):
+                after = event.id
+                yield event
+
+    def logs(self, job: Job | str, *, follow: bool = False) -> Iterator[str]:
+        """The engine's output, in pieces. With `follow`, until the job has ended."""
+        cursor: dict[str, str] = {}
+        for _ in self.watch(job) if follow else [job]:
+            while (response := self._connection.request("GET", _path(job, "logs"), params=cursor)).content:
+                cursor = {"after": response.headers[LOG_CURSOR_HEADER]}
+                yield response.text
+
+    def cancel(self, job: Job | str) -> Job:
+        return self._connection.call(Job, "POST", _path(job, "cancel"))
+
+    def retry(self, job: Job | str) -> Job:
+        """Queues a failed or cancelled job again, under the same id."""
+        return self._connection.call(Job, "POST", _path(job, "retry"))
+
+    def delete(self, job: Job | str) -> None:
+        """Removes the job and its bundle."""
+        self._connection.request("DELETE", _path(job))
+
+    def workers(self) -> list[Worker]:
+        return list(self._items(Worker, "/workers"))
+
+    def artifacts(self, job: Job | str) -> list[Artifact]:
+        return list(self._items(Artifact, _path(job, "artifacts")))
+
+    def pull(
+        self,
+        job: Job | str,
+        out_dir: str | PathLike[str],
+        *,
+        force: bool = False,
+        connections: int = 8,
+        on_bytes: OnBytes = lambda done, total: None,
+    ) -> Manifest:
+        """Puts the bundle's files directly in `out_dir`, once every checksum is right. Call it again to resume.
+
+        It overwrites a file that is not this bundle's only with `force`.
+        """
+        state = self.job(job)
+        if state.result is None:
+            raise VlmfarmError(ErrorCode.CONFLICT, f"Job {state.id} has no bundle: its status is {state.status}.")
+        folder = Path(out_dir).expanduser()
+        Download(self.artifacts(job), folder, RangeReader(self._connection), connections).run(on_bytes, force)
+        return Manifest.model_validate_json((folder / MANIFEST_NAME).read_bytes())
+
+    def _body(self, model: str | PathLike[str], options: dict[str, Any], upload: bool) -> dict[str, Any]:
+        body = nest({**options, "model": model})
+        build_spec(JobSpec, body)  # refuse before any upload
+        return resolve_local_paths(body, Path.cwd(), self.upload_dataset if upload else str)
+
+    def _items(self, item: type[Answer], path: str, **filters: str | int | None) -> Iterator[Answer]:
+        parameters = {name: value for name, value in filters.items() if value is not None}
+        while True:
+            page = self._connection.call(Page[item], "GET", path, params=parameters)  # type: ignore[valid-type]
+            yield from page.items
+            if page.next is None:
+                return
+            parameters["after"] = page.next
+
+
+def _path(job: Job | str, *rest: str) -> str:
+    job_id = job.id if isinstance(job, Job) else job.strip()
+    if not job_id.strip(".") or "/" in job_id:
+        raise VlmfarmError(ErrorCode.NOT_FOUND, f"{job_id!r} is not a job's id.")
+    return "/".join(["/jobs", quote(job_id, safe=""), *rest])

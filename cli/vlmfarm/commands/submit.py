@@ -1,0 +1,92 @@
+"""`submit`: one job from flags, or a batch from a file."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from vlmfarm.commands.flags import Json, Url, Wait, with_spec_flags
+from vlmfarm.commands.jobs import PANEL
+from vlmfarm.exits import exit_for
+from vlmfarm_core.errors import VlmfarmError
+
+app = typer.Typer()
+
+
+@app.command(rich_help_panel=PANEL)
+@with_spec_flags
+def submit(
+    options: dict[str, Any],
+    source: Annotated[
+        str | None,
+        typer.Argument(metavar="MODEL", help="A hub id, or a folder or s3:// prefix that the farm may read."),
+    ] = None,
+    file: Annotated[
+        Path | None,
+        typer.Option("--file", "-f", metavar="YAML", exists=True, dir_okay=False, help="Send every job in this file."),
+    ] = None,
+    wait: Wait = False,
+    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="A name for the job.")] = None,
+    priority: Annotated[int | None, typer.Option(metavar="N", help="-100 to 100. Higher runs first.")] = None,
+    deadline_seconds: Annotated[int | None, typer.Option(metavar="N", help="Fail unless done by then.")] = None,
+    metadata: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Repeat it for several.")] = None,
+    idempotency_key: Annotated[
+        str | None, typer.Option(metavar="KEY", help="The same command with the same key gives the same job.")
+    ] = None,
+    in_place: Annotated[
+        bool, typer.Option("--no-upload", help="Let the farm read a local --dataset under its source roots.")
+    ] = False,
+    estimate: Annotated[bool, typer.Option("--estimate", help="Show what it would take, and queue nothing.")] = False,
+    as_json: Json = False,
+    url: Url = None,
+) -> None:
+    """Queue a job on a farm, and print its id."""
+    from vlmfarm.batch import read_batch
+    from vlmfarm.client import Client
+    from vlmfarm.terminal.jobs import finish, print_estimate, wait_with_progress
+    from vlmfarm.terminal.text import print_json, print_note
+
+    models = [model for model in (source, options.get("model")) if model is not None]
+    if len(models) > 1 or not (models or file):
+        raise typer.BadParameter("give one MODEL, or --file.")
+    options |= {"model": next(iter(models), None), "name": name, "priority": priority}
+    options |= {"deadline_seconds": deadline_seconds, "metadata": _pairs(metadata) if metadata else None}
+    bodies = read_batch(file, options) if file else [options]
+
+    with Client(url) as client:
+        if estimate:
+            placements = [client.estimate(**body, upload=not in_place) for body in bodies]
+            if as_json:
+                print_json(placements if file else placements[0])
+            else:
+                for body, placement in zip(bodies, placements, strict=True):
+                    print_estimate(body["model"], placement)
+            return
+
+        jobs, refusal = [], None
+        for number, body in enumerate(bodies, 1):
+            key = f"{idempotency_key}-{number}" if file and idempotency_key else idempotency_key
+            try:
+                jobs.append(client.submit(**body, idempotency_key=key, upload=not in_place))
+            except VlmfarmError as error:
+                if not file:
+                    raise
+                refusal = error
+                print_note("Error", f"{file}, job {number}: {error} It and those after it were not queued.", "bold red")
+                break
+            if not as_json:
+                print(jobs[-1].id, flush=True)
+        if wait and not refusal:
+            jobs = [wait_with_progress(client, job, show_result=not as_json) for job in jobs]
+    if as_json:
+        print_json(jobs if file else jobs[0])
+    if refusal:
+        raise typer.Exit(exit_for(refusal.code))
+    if wait:
+        finish(jobs)
+
+
+def _pairs(items: list[str]) -> dict[str, str]:
+    if wrong := [item for item in items if "=" not in item]:
+        raise typer.BadParameter(f"{wrong[0]!r} is not KEY=VALUE.", param_hint="--metadata")
+    return dict(item.split("=", 1) for item in items)

@@ -1,0 +1,140 @@
+"""Jobs and workers, as the commands show them."""
+
+from datetime import datetime
+
+import typer
+from rich.filesize import decimal
+from rich.text import Text
+
+from vlmfarm.client import Client
+from vlmfarm.exits import Exit, exit_for
+from vlmfarm.terminal.progress import JobProgress
+from vlmfarm.terminal.results import print_bundle
+from vlmfarm.terminal.text import duration, err, out, print_fields, print_json, print_note, print_table, printable
+from vlmfarm_core.jobs import Job, JobEvent, Placement, Worker
+
+_STYLES = {"queued": "yellow", "running": "cyan", "succeeded": "green", "failed": "red", "cancelled": "dim"}
+
+
+def report(client: Client, job: Job, *, wait: bool, as_json: bool) -> None:
+    if wait:
+        job = wait_with_progress(client, job, show_result=False)
+    (print_json if as_json else print_job)(job)
+    if wait:
+        finish([job])
+
+
+def wait_with_progress(client: Client, job: Job, *, show_result: bool) -> Job:
+    heard = 0
+    try:
+        with JobProgress() as progress:
+            for state in client.watch(job):
+                for event in client.events(job, after=heard):
+                    heard = event.id
+                    if event.kind in ("notice", "requeued"):
+                        progress.notice(event.message)
+                if state.status in ("queued", "running"):
+                    stage = state.stage if state.status == "running" and state.stage else state.status
+                    progress.update(stage, state.progress, state.waiting or state.message)
+            if state.status != "succeeded":
+                progress.abandon_stage()
+    except KeyboardInterrupt:
+        err.print(f"Stopped waiting. The job is not cancelled; `vlmfarm cancel {job.id}` does that.")
+        raise
+    if show_result:
+        _print_result(state)
+    return state
+
+
+def finish(jobs: list[Job]) -> None:
+    """Says why each job that did not succeed ended, and exits with the code of the first."""
+    codes = []
+    for job in jobs:
+        if job.status == "cancelled":
+            print_note("Error", f"Job {job.id} was cancelled.", "bold red")
+            codes.append(Exit.CANCELLED)
+        elif job.status == "failed" and job.error:
+            print_note("Error", f"Job {job.id} failed ({job.error.code}): {job.error.message}", "bold red")
+            codes.append(exit_for(job.error.code))
+    if codes:
+        raise typer.Exit(codes[0])
+
+
+def print_job(job: Job) -> None:
+    running = f", {job.stage or 'starting'}, {job.progress:.0%}" if job.status == "running" else ""
+    print_fields(
+        [
+            ("Job", job.id),
+            ("Name", job.name),
+            ("Model", job.model),
+            ("Status", job.status + running),
+            ("Waiting", job.waiting),
+            ("Attempt", f"{job.attempt}, on {job.worker}" if job.worker else job.attempt or None),
+            ("Sent", _clock(job.created_at) + (f" by {job.submitted_by}" if job.submitted_by else "")),
+            ("Ended", job.finished_at and _clock(job.finished_at)),
+            ("Error", job.error and f"{job.error.code}: {job.error.message}"),
+        ]
+    )
+    _print_result(job)
+
+
+def _print_result(job: Job) -> None:
+    if job.result and job.result.manifest:
+        print_bundle(job.result.manifest, job.result.uri)
+
+
+def print_jobs(jobs: list[Job]) -> None:
+    if not jobs:
+        err.print("No jobs.")
+        return
+    print_table(
+        ["ID", "STATUS", "RESULT", "SENT", "MODEL", "NAME"],
+        (
+            [j.id, Text(j.status, _STYLES[j.status]), _outcome(j), _clock(j.created_at), j.model, j.name or ""]
+            for j in jobs
+        ),
+    )
+
+
+def _outcome(job: Job) -> str:
+    if job.result:
+        return f"{decimal(job.result.size)}, KL {job.result.kl:.3g}"
+    if job.status == "running":
+        return f"{job.stage or 'starting'} {job.progress:.0%}"
+    if job.status == "queued" and job.waiting:
+        return "no worker fits"
+    return job.error.code if job.error else ""
+
+
+def print_workers(workers: list[Worker]) -> None:
+    if not workers:
+        err.print("No live workers.")
+        return
+    print_table(
+        ["ID", "JOBS", "CORES", "MEMORY", "FREE DISK", "CPU"],
+        (
+            [w.id, f"{len(w.jobs)} of {w.slots}", str(w.cores), decimal(w.memory), decimal(w.disk), w.cpu]
+            for w in workers
+        ),
+    )
+
+
+def print_event(event: JobEvent) -> None:
+    label = event.stage if event.kind == "progress" and event.stage else event.kind
+    out.print(f"{_clock(event.time)} {event.progress:4.0%} {label:<9} {printable(event.message)}".rstrip())
+
+
+def print_estimate(model: str, placement: Placement) -> None:
+    print_fields(
+        [
+            ("Model", model),
+            ("Memory", decimal(placement.memory)),
+            ("Disk", decimal(placement.disk)),
+            ("Time", f"about {duration(placement.seconds)} on {placement.cores} cores"),
+            ("Workers", "a live one has the room" if placement.fits else placement.waiting),
+        ]
+    )
+
+
+def _clock(time: datetime) -> str:
+    return f"{time.astimezone():%Y-%m-%d %H:%M:%S}"
