@@ -60,6 +60,23 @@ class Repair(BaseModel):
     action: str
 
 
+class RuntimeFigures(BaseModel):
+    """One run on the machine that made the bundle, with the runtime's default settings."""
+
+    runtime: str
+    prompt_tokens: int = Field(description="The length of the text prompt that `first_token_seconds` is for.")
+    first_token_seconds: float
+    tokens_per_second: float | None = Field(description="After the first token. Null if no answer had a second.")
+    memory: int = Field(description="Resident bytes, mapped weights included.")
+
+
+class Example(BaseModel):
+    question: str
+    pictures: int
+    float_answer: str
+    answer: str
+
+
 class Manifest(BaseModel):
     format_version: Literal[1] = 1
     source: Source
@@ -69,6 +86,8 @@ class Manifest(BaseModel):
     layers: list[Layer]
     checks: list[Check]
     repairs: list[Repair] = []
+    runtimes: list[RuntimeFigures] = []
+    examples: list[Example] = []
     notices: list[str] = []
     timings: dict[Stage, float]
     versions: dict[str, str]

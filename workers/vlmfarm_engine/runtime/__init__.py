@@ -1,0 +1,1 @@
+"""Running a folder of OpenVINO graphs: stateful, paged, or in OpenVINO GenAI."""

@@ -1,0 +1,70 @@
+"""The process that `genai_runner` starts. It loads nothing but what a user of GenAI would."""
+
+import dataclasses
+import json
+import math
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import openvino as ov
+import openvino_genai as genai
+import psutil
+
+from vlmfarm_engine.runtime.serving import Reply, Served
+
+
+class _Recorder(genai.StreamerBase):  # type: ignore[misc]
+    """GenAI's results hold only text. A streamer sees the tokens."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens: list[int] = []
+
+    def write(self, token: int | list[int]) -> Any:
+        self.tokens += token if isinstance(token, list) else [token]
+        return genai.StreamingStatus.RUNNING
+
+    def end(self) -> None:
+        pass
+
+
+def _reply(pipeline: Any, question: str, pictures: list[Any], max_tokens: int, end_tokens: set[int]) -> Reply:
+    config = pipeline.get_generation_config()
+    config.update_generation_config(max_new_tokens=max_tokens, do_sample=False, num_beams=1, repetition_penalty=1.0)
+    recorder = _Recorder()
+    start = time.perf_counter()
+    result = pipeline.generate(question, images=pictures, generation_config=config, streamer=recorder)
+    seconds = time.perf_counter() - start
+    length = next((index for index, token in enumerate(recorder.tokens) if token in end_tokens), len(recorder.tokens))
+    finite = not any(map(math.isnan, result.scores))
+    first_token_seconds = result.perf_metrics.get_ttft().mean / 1000
+    return Reply(recorder.tokens[:length], length < max_tokens, finite, first_token_seconds, seconds)
+
+
+def _serve(folder: Path) -> None:
+    request = json.loads((folder / "request.json").read_text())
+    pipeline = genai.VLMPipeline(request["bundle"], "CPU", **request["properties"])
+    replies, memory = [], 0
+    for index, question in enumerate(request["questions"]):
+        pictures = [ov.Tensor(pixels[None]) for pixels in np.load(folder / f"{index}.npz").values()]
+        replies.append(_reply(pipeline, question, pictures, request["max_tokens"], set(request["end_tokens"])))
+        memory = max(memory, psutil.Process().memory_info().rss)
+    (folder / "served.json").write_text(json.dumps(dataclasses.asdict(Served(replies, memory))))
+
+
+def _end_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    try:
+        _serve(Path(sys.argv[1]))
+    except RuntimeError as error:
+        sys.exit(str(error))

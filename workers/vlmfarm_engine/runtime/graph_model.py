@@ -1,0 +1,85 @@
+"""A folder of OpenVINO graphs, float export or bundle, as a model that can be run."""
+
+import ctypes
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlmfarm_engine.families.base import Family, Inputs
+from vlmfarm_engine.prompt import Prompt
+from vlmfarm_engine.runtime.decoders import Decoder, StatefulDecoder
+from vlmfarm_engine.runtime.graphs import TEXT_EMBEDDINGS_GRAPH, core
+from vlmfarm_engine.runtime.inputs import continuation, end_to_end
+from vlmfarm_engine.sample import Sample
+
+
+def thread_settings() -> dict[str, str]:
+    """Give OpenVINO the cores that PyTorch has, and leave their choice to the system: other jobs may share the node."""
+    return {"INFERENCE_NUM_THREADS": str(torch.get_num_threads()), "ENABLE_CPU_PINNING": "NO"}
+
+
+class GraphModel:
+    """Compiles each graph when it is first needed. Pass `PagedDecoder` to run paged/ and not the stateful graph."""
+
+    def __init__(
+        self,
+        family: Family,
+        ov_config: dict[str, str] | None = None,
+        decoder: Callable[[Path, dict[str, str]], Decoder] = StatefulDecoder,
+    ) -> None:
+        self.family = family
+        self._ov_config = thread_settings() | (ov_config or {})
+        self._open_decoder = decoder
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        return self._open_decoder(self.family.folder, self._ov_config)
+
+    @cached_property
+    def _embedder(self) -> Callable[[Inputs], Prompt]:
+        return self.family.graph_embedder(self._ov_config)
+
+    @cached_property
+    def _text_embedder(self) -> Any:
+        return core.compile_model(self.family.folder / TEXT_EMBEDDINGS_GRAPH, "CPU", self._ov_config)
+
+    def release(self) -> None:
+        """Free the compiled graphs. The model can still be used, and then compiles them again."""
+        for name in ("decoder", "_embedder", "_text_embedder"):
+            vars(self).pop(name, None)
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep the freed pages
+            trim(0)
+
+    def embed(self, sample: Sample, image_tokens: int | None = None) -> Prompt:
+        return self._embedder(self.family.encode(sample, image_tokens))
+
+    def embed_tokens(self, tokens: Sequence[int]) -> Tensor:
+        return torch.from_numpy(self._text_embedder(np.array([tokens], np.int64))[0][0]).float()
+
+    def steps(self, prompt: Prompt, max_tokens: int) -> Iterator[tuple[int, Tensor]]:
+        """Each token of the greedy answer as it comes, with the logits that chose it."""
+        self.decoder.start(len(prompt) + max_tokens)
+        for _ in range(max_tokens):
+            logits = self.decoder.feed(prompt)[0]
+            token = int(logits.argmax())
+            yield token, logits
+            if token in self.family.end_tokens:
+                return
+            prompt = continuation(prompt, self.embed_tokens([token]))
+
+    def answer(self, prompts: Sequence[Prompt], max_tokens: int) -> list[list[int]]:
+        return [[token for token, _ in self.steps(prompt, max_tokens)] for prompt in prompts]
+
+    def logits(self, prompts: Sequence[Prompt], answers: Sequence[Sequence[int]]) -> list[Tensor]:
+        return [self._forced(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
+
+    def _forced(self, prompt: Prompt, answer: Sequence[int]) -> Tensor:
+        if len(answer) > 1:
+            prompt = end_to_end([prompt, continuation(prompt, self.embed_tokens(answer[:-1]))])
+        self.decoder.start(len(prompt))
+        return self.decoder.feed(prompt, last=len(answer))
