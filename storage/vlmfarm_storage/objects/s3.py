@@ -1,6 +1,6 @@
 """An object store under a prefix of an S3 bucket."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -52,9 +52,10 @@ class S3Store(ObjectStore):
     def uri(self, prefix: str = "") -> str:
         return f"s3://{self.bucket}/{self._root}{_folder(prefix)}"
 
-    def put_file(self, key: str, source: Path) -> None:
+    def put_file(self, key: str, source: Path, proceed: Callable[[], None] = lambda: None) -> None:
+        proceed()
         with self._errors():
-            self.client.upload_file(str(source), self.bucket, self._root + key, Config=_TRANSFER)
+            self.client.upload_file(str(source), self.bucket, self._root + key, Config=_TRANSFER, Callback=lambda _: proceed())
 
     def put_bytes(self, key: str, content: bytes) -> None:
         with self._errors():
@@ -78,6 +79,10 @@ class S3Store(ObjectStore):
         with self._errors(key):
             return int(self.client.head_object(Bucket=self.bucket, Key=self._root + key)["ContentLength"])
 
+    def version(self, key: str) -> str:
+        with self._errors(key):
+            return str(self.client.head_object(Bucket=self.bucket, Key=self._root + key)["ETag"])
+
     def list(self, prefix: str = "") -> Iterator[StoredObject]:
         with self._errors():
             for page in self._pages("list_objects_v2", prefix):
@@ -85,7 +90,7 @@ class S3Store(ObjectStore):
                     if not entry["Key"].endswith("/"):  # consoles make such objects to stand for folders
                         yield StoredObject(entry["Key"].removeprefix(self._root), entry["Size"], entry["ETag"])
 
-    def delete_prefix(self, prefix: str) -> None:
+    def abort_uploads(self, prefix: str) -> None:
         with self._errors():
             for page in self._pages("list_multipart_uploads", prefix):
                 for upload in page.get("Uploads", []):
@@ -93,6 +98,10 @@ class S3Store(ObjectStore):
                         self.client.abort_multipart_upload(
                             Bucket=self.bucket, Key=upload["Key"], UploadId=upload["UploadId"]
                         )
+
+    def delete_prefix(self, prefix: str) -> None:
+        self.abort_uploads(prefix)
+        with self._errors():
             # One at a time: servers disagree on the checksum that a batch needs.
             for page in self._pages("list_objects_v2", prefix):
                 for entry in page.get("Contents", []):

@@ -1,0 +1,94 @@
+"""One commit of a Hugging Face repository as a source."""
+
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Literal
+
+import httpx
+from huggingface_hub import HfApi, constants, errors, snapshot_download, try_to_load_from_cache
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_storage.sources.base import RemoteSource, SourceFile
+
+_TIMEOUT_SECONDS = 20
+
+
+class HubSource(RemoteSource):
+    """With HF_HUB_OFFLINE set, it has what the user's Hugging Face cache has."""
+
+    commit: str
+
+    def __init__(self, name: str, revision: str | None = None, kind: Literal["model", "dataset"] = "model") -> None:
+        self.name = name
+        self._kind = kind
+        self._revision = revision or "main"
+        self._api = HfApi()
+        self._snapshot: Path | None = None
+        with self._errors():
+            if constants.HF_HUB_OFFLINE:
+                self._snapshot = Path(
+                    snapshot_download(
+                        name, repo_type=kind, revision=revision, local_files_only=True, allow_patterns="config.json"
+                    )
+                )
+                self.commit = self._snapshot.name
+            else:
+                info = self._api.repo_info(name, repo_type=kind, revision=self._revision, timeout=_TIMEOUT_SECONDS)
+                self.commit = str(info.sha)
+
+    def _list(self) -> Iterable[SourceFile]:
+        if self._snapshot:
+            for path in self._snapshot.rglob("*"):
+                if path.is_file():
+                    yield SourceFile(path.relative_to(self._snapshot).as_posix(), path.stat().st_size, self.commit)
+            return
+        with self._errors():
+            for item in self._api.list_repo_tree(self.name, recursive=True, revision=self.commit, repo_type=self._kind):
+                if isinstance(item, RepoFile):
+                    yield SourceFile(item.path, item.size, item.lfs.sha256 if item.lfs else item.blob_id)
+
+    def local_path(self, path: str) -> Path | None:
+        found = try_to_load_from_cache(self.name, path, revision=self.commit, repo_type=self._kind)
+        if isinstance(found, str) and Path(found).stat().st_size == self.file(path).size:
+            return Path(found).resolve()
+        return None
+
+    def download(self, path: str, target: Path) -> None:
+        # A cache of its own: nothing then escapes the worker's disk limit, or is read from a damaged copy.
+        with self._errors(), disable_progress_bars(), TemporaryDirectory(dir=target.parent) as folder:
+            found = self._api.hf_hub_download(
+                self.name, path, repo_type=self._kind, revision=self.commit, cache_dir=folder
+            )
+            Path(found).resolve().replace(target)
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        not_found = ErrorCode.MODEL_NOT_FOUND if self._kind == "model" else ErrorCode.INVALID_DATASET
+        try:
+            yield
+        except errors.GatedRepoError as error:
+            message = f"{self.name} is gated. Accept its terms on the hub, and set HF_TOKEN to that account's token."
+            raise VlmfarmError(ErrorCode.MODEL_GATED, message) from error
+        except errors.RevisionNotFoundError as error:
+            raise VlmfarmError(not_found, f"{self.name} has no revision {self._revision!r}.") from error
+        except (OSError, httpx.HTTPError, errors.XetDownloadError) as error:
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            if constants.HF_HUB_OFFLINE:
+                message = f"{self.name} is not in the Hugging Face cache, and HF_HUB_OFFLINE is set."
+                raise VlmfarmError(not_found, message) from error
+            if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (400, 401, 403, 404):
+                message = (
+                    f"The {self._kind} {self.name} was not found on the hub at revision {self._revision!r} "
+                    f"(HTTP {error.response.status_code}). Check the name; if it is private or gated, set HF_TOKEN."
+                )
+                raise VlmfarmError(not_found, message) from error
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            raise VlmfarmError(
+                ErrorCode.STORAGE_UNAVAILABLE, f"Cannot get {self.name} from the hub: {cause}"
+            ) from error

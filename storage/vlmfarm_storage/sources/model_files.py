@@ -1,0 +1,112 @@
+"""Which of a source's files make up the model."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_storage.sources.access import open_source
+from vlmfarm_storage.sources.base import Source
+from vlmfarm_storage.sources.roots import Roots
+
+LFS_POINTER = b"version https://git-lfs"
+MAX_CONFIG_BYTES = 256 * 2**20
+_EXPORT = "openvino_language_model.xml"
+_SMALL_FILE = re.compile(
+    r"[^/]+\.(json|txt|model|tiktoken|jinja|py|md)|additional_chat_templates/[^/]+\.jinja"
+    r"|[^/]*(licen[cs]e|notice|copying|use_policy)[^/]*",
+    re.IGNORECASE,
+)
+# An adapter's config would make transformers fetch the base model that it names.
+_UNWANTED = re.compile(r"(adapter_config|trainer_state|manifest)\.json|.*\.index\.json")
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    configs: list[str]
+    """All that is small: configs, the tokenizer, the licence, an export's graphs."""
+    weights: list[str]
+    is_export: bool
+
+
+@dataclass(frozen=True)
+class ModelSummary:
+    config: dict[str, Any]
+    weights_size: int
+
+
+def read_config(text: str, roots: Roots, revision: str | None = None) -> ModelSummary:
+    """Downloads no weights."""
+    source = open_source(text, roots, revision)
+    weights = model_files(source, source.read).weights
+    config = read_json(source, "config.json", source.read)
+    return ModelSummary(config, sum(source.file(path).size for path in weights))
+
+
+def model_files(source: Source, read: Callable[[str], bytes]) -> ModelFiles:
+    """Picks among several sets of weights as transformers does."""
+    configs = small_files(source)
+    if "config.json" not in configs:
+        inner = min((path for path in source.paths if path.endswith("/config.json")), key=len, default=None)
+        raise invalid_model(source, "config.json", f"is missing{f', though there is {inner}' if inner else ''}")
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if name in source.paths:
+            return ModelFiles(configs, [name], is_export=False)
+        if (index := f"{name}.index.json") in source.paths:
+            return ModelFiles([*configs, index], _shards(source, index, read), is_export=False)
+    if _EXPORT in source.paths:
+        graphs = sorted(path for path in source.paths if re.fullmatch(r"openvino_[^/]+\.xml", path))
+        weights = [graph.removesuffix(".xml") + ".bin" for graph in graphs]
+        return ModelFiles(configs + graphs, _present(source, weights), is_export=True)
+    if any(re.fullmatch(r"model-\d+-of-\d+\.safetensors", path) for path in source.paths):
+        raise invalid_model(source, "model.safetensors.index.json", "is missing")
+    raise VlmfarmError(
+        ErrorCode.INVALID_MODEL,
+        f"{source.name} has no weights: model.safetensors, pytorch_model.bin and {_EXPORT} are all missing.",
+    )
+
+
+def small_files(source: Source) -> list[str]:
+    if not source.paths:
+        raise VlmfarmError(ErrorCode.MODEL_NOT_FOUND, f"{source.name} was not found, is not a folder, or is empty.")
+    paths = sorted(path for path in source.paths if _SMALL_FILE.fullmatch(path) and not _UNWANTED.fullmatch(path))
+    return [path for path in paths if source.file(path).size <= MAX_CONFIG_BYTES]
+
+
+def read_json(source: Source, path: str, read: Callable[[str], bytes]) -> dict[str, Any]:
+    if source.file(path).size > MAX_CONFIG_BYTES:
+        raise invalid_model(source, path, f"is larger than the limit of {MAX_CONFIG_BYTES >> 20} MiB")
+    content = read(path)
+    refuse_lfs_pointer(source, path, content)
+    try:
+        value = json.loads(content.decode("utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise invalid_model(source, path, f"is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise invalid_model(source, path, "does not hold a JSON object")
+    return value
+
+
+def refuse_lfs_pointer(source: Source, path: str, start: bytes) -> None:
+    if start.startswith(LFS_POINTER):
+        raise invalid_model(source, path, "is a Git LFS pointer, not the file itself. Run `git lfs pull`")
+
+
+def invalid_model(source: Source, path: str, fault: str) -> VlmfarmError:
+    return VlmfarmError(ErrorCode.INVALID_MODEL, f"{path} in {source.name} {fault}.")
+
+
+def _shards(source: Source, index: str, read: Callable[[str], bytes]) -> list[str]:
+    weight_map = read_json(source, index, read).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise invalid_model(source, index, "has no weight_map")
+    return _present(source, sorted({str(shard) for shard in weight_map.values()}))
+
+
+def _present(source: Source, paths: list[str]) -> list[str]:
+    for path in paths:
+        if path not in source.paths:
+            raise invalid_model(source, path, "is missing")
+    return paths

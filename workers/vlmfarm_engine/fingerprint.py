@@ -1,0 +1,26 @@
+"""Recognises a request that has been answered before."""
+
+from vlmfarm_core.spec import CompressionSpec
+from vlmfarm_engine.cache import content_key
+from vlmfarm_engine.fetch import ResolvedModel
+from vlmfarm_engine.samples import Selection
+from vlmfarm_engine.version import engine_version
+
+
+def fingerprint(spec: CompressionSpec, resolved_model: ResolvedModel, selection: Selection) -> str:
+    """Equal for requests that give the same bundle. The model and the samples count by content, not by name."""
+    recipe = spec.model_dump(
+        mode="json",
+        include=set(CompressionSpec.model_fields),
+        exclude={
+            **dict.fromkeys(("model", "revision", "processor", "tokenizer"), True),
+            "quantization": {"dataset", "num_samples"},
+            "quality": {"dataset"},
+        },
+    )
+    return content_key(
+        engine_version(),
+        recipe,
+        [resolved_model.revision, resolved_model.digest],
+        [selection.digest, selection.verification_digest, selection.tuning_digest, selection.notices],
+    )

@@ -1,0 +1,59 @@
+"""Finds the tables among a set's files."""
+
+import re
+from contextlib import closing
+from pathlib import PurePosixPath
+
+from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_engine.cache import Cache
+from vlmfarm_engine.samples.columns import QUESTION_COLUMNS, QUESTION_HINT
+from vlmfarm_engine.samples.tables import TABLE_SUFFIXES, read_table
+from vlmfarm_storage.sources import Source
+
+_WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
+_TRAIN = re.compile(r"(^|/)train[/.-]")
+
+
+def find_tables(source: Source, cache: Cache, notices: list[str]) -> list[str]:
+    """In reading order. A bare folder of pictures has none."""
+    tables = sorted(path for path in source.paths if path.lower().endswith(TABLE_SUFFIXES))
+    if metadata := [path for path in tables if PurePosixPath(path).stem.lower() == "metadata"]:
+        metadata = _training_split(metadata)
+        if len({PurePosixPath(path).parent for path in metadata}) < len(metadata):
+            raise _ambiguous(metadata)
+        return metadata
+    if shards := [path for path in tables if path.lower().endswith(".parquet")]:
+        return _training_split(shards)
+
+    found = _training_split([path for path in tables if _has_questions(source, path, cache)])
+    if len(found) > 1:
+        raise _ambiguous(found)
+    if not found:
+        _refuse_unread_questions(source, tables)
+        if tables:
+            notices.append(f"The sample set's JSON files were ignored, because none has {QUESTION_HINT}.")
+    return found
+
+
+def _training_split(paths: list[str]) -> list[str]:
+    return [path for path in paths if _TRAIN.search(path)] or paths
+
+
+def _has_questions(source: Source, path: str, cache: Cache) -> bool:
+    with closing(read_table(source, path, cache)) as rows:
+        first = next(rows, None)
+    return first is not None and not first.cells.keys().isdisjoint(QUESTION_COLUMNS)
+
+
+def _refuse_unread_questions(source: Source, tables: list[str]) -> None:
+    """Asking our own questions would hide that the user's were not read. JSON files are often mere notes."""
+    for path in sorted(source.paths):
+        if path.lower().endswith(_WORKBOOKS):
+            raise VlmfarmError(ErrorCode.INVALID_DATASET, f"{path} is a workbook. Save it as CSV UTF-8.")
+        if path in tables and not path.lower().endswith(".json"):
+            raise VlmfarmError(ErrorCode.INVALID_DATASET, f"{path} has no rows with {QUESTION_HINT}.")
+
+
+def _ambiguous(paths: list[str]) -> VlmfarmError:
+    message = f"The sample set is ambiguous: {' and '.join(paths[:5])} each could be its table. Keep one of them."
+    return VlmfarmError(ErrorCode.INVALID_DATASET, message)
