@@ -1,0 +1,25 @@
+const trouble = document.querySelector("#trouble");
+
+export function showTrouble(message) {
+  trouble.textContent = message;
+  trouble.hidden = !message;
+}
+
+/** Runs `step` again and again, through outages, until it returns true or the user leaves the page. */
+export async function poll(signal, milliseconds, step) {
+  let troubled = false;
+  while (!signal.aborted) {
+    try {
+      const done = await step();
+      if (troubled) showTrouble("");
+      troubled = false;
+      if (done) return;
+    } catch (error) {
+      if (signal.aborted || !(error.mayPass || error instanceof TypeError)) throw error;
+      showTrouble(`${error.message} Trying again…`);
+      troubled = true;
+    }
+    do await new Promise((resolve) => setTimeout(resolve, milliseconds));
+    while (document.hidden && !signal.aborted);
+  }
+}

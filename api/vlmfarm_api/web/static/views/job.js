@@ -1,0 +1,136 @@
+import { call, collect, request } from "../api.js";
+import { h, render } from "../dom.js";
+import { clock, duration, percent, secondsBetween } from "../format.js";
+import { badge, card, empty, recipe } from "../parts.js";
+import { poll, showTrouble } from "../poll.js";
+import { reportCard, resultCard } from "./result.js";
+
+const STAGES = ["fetch", "export", "calibrate", "compress", "page", "verify", "publish"];
+const LOG_CHARACTERS = 100_000;
+
+export async function showJob(main, parameters, signal) {
+  const path = `jobs/${encodeURIComponent(parameters.get("id"))}`;
+  const [summary, report, record] = [h("div"), h("div"), h("div")];
+  const log = new Log(path, signal);
+  const events = [];
+  main.append(summary, report, record);
+
+  summary.addEventListener("click", async ({ target }) => {
+    const action = target.dataset.action;
+    if (!action || (action === "cancel" && !confirm("Cancel this job?"))) return;
+    showTrouble("");
+    await call(`${path}/${action}`, { method: "POST" }).catch((error) => showTrouble(error.message));
+  });
+
+  // A failed or cancelled job can be retried from anywhere, so only success ends the watch.
+  await poll(signal, 1000, async () => {
+    const job = await call(path, { signal });
+    events.push(...(await collect(`${path}/events`, { query: { after: events.at(-1)?.id }, signal })));
+    render(summary, heading(job), progressCard(job, events), job.result && resultCard(job));
+    if (job.result && !report.hasChildNodes()) report.append(await reportCard(path, signal));
+    await log.read();
+    log.showWith(() => render(record, card("History", history(events)), card("Log", log.node())));
+    return job.status === "succeeded";
+  });
+}
+
+function heading(job) {
+  const action = { queued: "cancel", running: "cancel", failed: "retry", cancelled: "retry" }[job.status];
+  const facts = {
+    Model: job.model,
+    Recipe: recipe(job),
+    Id: job.id,
+    Sent: new Date(job.created_at).toLocaleString() + (job.submitted_by ? ` by ${job.submitted_by}` : ""),
+    Attempt: job.attempt > 0 && job.attempt + (job.worker ? `, on ${job.worker}` : ""),
+    Metadata: Object.keys(job.metadata).length > 0 && JSON.stringify(job.metadata),
+  };
+  const given = Object.entries(facts).filter(([, value]) => value);
+  return [
+    h(
+      "div",
+      { class: "title" },
+      h("h1", {}, job.name ?? job.model),
+      h("span", { role: "status" }, badge(job.status)),
+      action && h("button", { type: "button", "data-action": action }, action === "cancel" ? "Cancel" : "Retry"),
+    ),
+    h("dl", { class: "facts" }, given.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value)))),
+  ];
+}
+
+function progressCard(job, events) {
+  const reached = job.status === "succeeded" ? STAGES.length : job.status === "queued" ? -1 : STAGES.indexOf(job.stage);
+  const seconds = job.result?.manifest.timings ?? stageSeconds(job, events);
+  const step = (stage, index) =>
+    h(
+      "li",
+      { class: index < reached ? "done" : index === reached && job.status, "aria-current": index === reached && "step" },
+      stage,
+      index <= reached && stage in seconds && h("small", {}, duration(seconds[stage])),
+    );
+  return card(
+    "Stages",
+    h("ol", { class: "stages" }, STAGES.map(step)),
+    job.status === "running" && [
+      h("progress", { value: job.progress, "aria-label": "Progress" }),
+      h("p", { class: "spread" }, h("span", {}, job.message), h("span", {}, percent(job.progress), timeLeft(job, events))),
+    ],
+    job.status === "queued" && h("p", { class: job.waiting && "notice" }, job.waiting ?? "Waiting for a worker."),
+    job.status === "failed" && h("p", { class: "alert" }, h("strong", {}, job.error.code), " ", job.error.message),
+  );
+}
+
+function stageSeconds(job, events) {
+  const steps = events.filter((event) => event.attempt === job.attempt && event.kind === "progress");
+  const seconds = {};
+  steps.forEach((event, index) => {
+    const until = steps[index + 1]?.time ?? job.finished_at;
+    seconds[event.stage] = (seconds[event.stage] ?? 0) + secondsBetween(event.time, until);
+  });
+  return seconds;
+}
+
+function timeLeft(job, events) {
+  const start = events.findLast((event) => event.kind === "started");
+  if (!start || job.progress < 0.1) return "";
+  return `, about ${duration((secondsBetween(start.time) * (1 - job.progress)) / job.progress)} left`;
+}
+
+function history(events) {
+  const line = (event) => h("li", {}, h("time", {}, clock(event.time)), h("strong", {}, event.kind), h("span", {}, event.message));
+  return h("ol", { class: "history" }, events.filter((event) => event.kind !== "progress").map(line));
+}
+
+class Log {
+  text = "";
+  cut = false;
+
+  constructor(path, signal) {
+    Object.assign(this, { path, signal });
+  }
+
+  async read() {
+    for (;;) {
+      const response = await request(`${this.path}/logs`, { query: { after: this.cursor }, signal: this.signal });
+      const more = await response.text();
+      if (!more) return;
+      this.cursor = response.headers.get("Log-Cursor");
+      this.cut ||= this.text.length + more.length > LOG_CHARACTERS;
+      this.text = (this.text + more).slice(-LOG_CHARACTERS);
+    }
+  }
+
+  node() {
+    if (!this.text) return empty("The engine has written nothing.");
+    const note = this.cut && h("small", {}, "This is the end of the log. ", h("code", {}, "vlmfarm logs"), " prints it all.");
+    return [h("pre", { id: "log", tabindex: 0 }, this.text), note];
+  }
+
+  /** Keeps to the end of the log, unless the user has scrolled up. */
+  showWith(draw) {
+    const before = document.querySelector("#log");
+    const atEnd = !before || before.scrollHeight - before.scrollTop - before.clientHeight < 20;
+    draw();
+    const after = document.querySelector("#log");
+    if (after && atEnd) after.scrollTop = after.scrollHeight;
+  }
+}

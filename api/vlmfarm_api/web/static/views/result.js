@@ -1,0 +1,41 @@
+// A finished job's figures, checks and quality report.
+
+import { call, request } from "../api.js";
+import { h } from "../dom.js";
+import { bytes, number, percent } from "../format.js";
+import { address, card, empty, figure } from "../parts.js";
+
+export function resultCard(job) {
+  const { uri, size, manifest } = job.result;
+  const { quality, checks, source } = manifest;
+  const check = ({ name, passed, detail }) => h("li", { class: passed ? "passed" : "missed" }, h("strong", {}, name), " ", detail);
+  return card(
+    "Result",
+    h(
+      "div",
+      { class: "figures" },
+      figure("Size", bytes(size), `from ${bytes(source.weights_size)} of weights`),
+      figure("KL from the float model", number(quality.kl), `± ${number(quality.kl_error, 2)} nats per token`),
+      figure("Top-1 agreement", percent(quality.top1, 1), `on ${quality.samples} unseen samples`),
+    ),
+    h("ul", { class: "checks" }, checks.map(check)),
+    h("pre", {}, `vlmfarm pull ${job.id} ./bundle`),
+    h("p", { class: "spread" }, h("small", {}, uri), h("a", { href: address("/compare", { model: job.model }) }, "Compare with other results")),
+  );
+}
+
+export async function reportCard(path, signal) {
+  const report = (await call(`${path}/artifacts`, { signal })).items.find((file) => file.path === "report.html");
+  if (!report) return card("Quality report", empty("This bundle has no report."));
+  const page = await (await request(`.${report.url}`, { signal })).text();
+  // The sandbox runs no script. `allow-same-origin` only lets this page measure the report's height.
+  const frame = h("iframe", { title: "Quality report", sandbox: "allow-same-origin", srcdoc: page });
+  frame.addEventListener("load", () => {
+    const root = frame.contentDocument.documentElement;
+    const fit = () => (frame.style.height = `${root.offsetHeight}px`);
+    addEventListener("resize", fit, { signal });
+    root.addEventListener("toggle", fit, true);
+    fit();
+  });
+  return card("Quality report", frame);
+}
