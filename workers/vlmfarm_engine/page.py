@@ -15,6 +15,7 @@ from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_engine.runtime import paged_loader
 from vlmfarm_engine.runtime.graphs import LANGUAGE_GRAPH, core, require_written
 from vlmfarm_engine.runtime.paged_loader import HEAD_SIZES, PAGED_GRAPH, SHARED
+from vlmfarm_engine.runtime.serving import last_words
 
 LOADER = "paged/load.py"
 PAGED_FILES = (PAGED_GRAPH, PAGED_GRAPH.replace(".xml", ".bin"), HEAD_SIZES, LOADER)
@@ -33,7 +34,7 @@ def write_paged(bundle: Path) -> None:
     try:
         paged_attention_transformation(model)
     except RuntimeError as error:
-        raise _refusal(" ".join(str(error).split())[-300:]) from error
+        raise _refusal(last_words(error)) from error
 
     _name_new_nodes(model, stateful_ops)
     _share_constants(model, stateful_ops)

@@ -1,4 +1,4 @@
-"""Serve a bundle in stock OpenVINO GenAI, in a process of its own: a crash is then a finding, and its memory is known."""
+"""Serve a bundle in stock OpenVINO GenAI, in its own process: a crash is then a finding, and its memory is known."""
 
 import json
 import subprocess
@@ -12,7 +12,7 @@ import numpy as np
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_engine.families.base import Family
 from vlmfarm_engine.runtime.graph_model import thread_settings
-from vlmfarm_engine.runtime.serving import Reply, Served, ServingError
+from vlmfarm_engine.runtime.serving import Reply, Served, ServingError, last_words
 from vlmfarm_engine.sample import Sample
 
 _KILLED = -9
@@ -51,5 +51,5 @@ def _run(folder: Path) -> None:
             ErrorCode.OUT_OF_MEMORY, "GenAI was killed while it ran the bundle, probably for its memory."
         )
     if status != 0:
-        said = " ".join(log.read_text(errors="replace").split())
-        raise ServingError(f"{said[-400:]} (exit status {status})".lstrip())
+        said = last_words(log.read_text(errors="replace"))
+        raise ServingError(f"{said} (exit status {status})".lstrip())

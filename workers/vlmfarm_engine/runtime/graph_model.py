@@ -23,6 +23,11 @@ def thread_settings() -> dict[str, str]:
     return {"INFERENCE_NUM_THREADS": str(torch.get_num_threads()), "ENABLE_CPU_PINNING": "NO"}
 
 
+def answer_text(family: Family, tokens: Sequence[int]) -> str:
+    words = [token for token in tokens if token not in family.end_tokens]
+    return str(family.tokenizer.decode(words, skip_special_tokens=True)).strip()
+
+
 class GraphModel:
     """Compiles each graph when it is first needed. Pass `PagedDecoder` to run paged/ and not the stateful graph."""
 

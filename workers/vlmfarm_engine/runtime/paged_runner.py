@@ -9,7 +9,7 @@ from vlmfarm_engine.families.base import Family
 from vlmfarm_engine.prompt import Prompt
 from vlmfarm_engine.runtime.decoders import PagedDecoder
 from vlmfarm_engine.runtime.graph_model import GraphModel
-from vlmfarm_engine.runtime.serving import Reply, Served, ServingError
+from vlmfarm_engine.runtime.serving import Reply, Served, ServingError, last_words
 from vlmfarm_engine.sample import Sample
 
 
@@ -23,7 +23,7 @@ def serve_paged(
         replies = [_reply(model, model.embed(sample, image_tokens), max_tokens) for sample in samples]
         return Served(replies, max(process.memory_info().rss - before, 0))
     except RuntimeError as error:
-        raise ServingError(" ".join(str(error).split())) from error
+        raise ServingError(last_words(error)) from error
     finally:
         model.release()
 

@@ -22,3 +22,8 @@ class Served:
 
 class ServingError(Exception):
     """The runtime could not load the bundle, or failed while it answered."""
+
+
+def last_words(error: object) -> str:
+    """OpenVINO's messages start with the places in its source that they passed through. The cause comes last."""
+    return " ".join(str(error).split())[-300:]

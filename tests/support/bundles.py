@@ -1,0 +1,84 @@
+"""Bundles made by plain rounding, without a job, and faults to plant in any bundle."""
+
+import shutil
+
+import nncf
+import numpy as np
+import openvino as ov
+from openvino import opset13 as ops
+
+from vlmfarm_core.spec import CompressionSpec
+from vlmfarm_engine.families import open_family
+from vlmfarm_engine.graph_weights import graph_weights
+from vlmfarm_engine.page import write_paged
+from vlmfarm_engine.runtime.graph_model import GraphModel
+from vlmfarm_engine.runtime.graphs import EXACT, LANGUAGE_GRAPH, core, model_graphs
+from vlmfarm_engine.samples import Selection, builtin_checks
+from vlmfarm_engine.verify import Verifier
+
+
+def rounded_bundle(export, out_dir, mode="int4_asym", group_size=32):
+    shutil.copytree(export, out_dir, ignore=shutil.ignore_patterns("openvino_*_model.*"))
+    for graph in model_graphs(export):
+        options = {"mode": nncf.CompressWeightsMode.INT8_SYM}
+        if graph.name == LANGUAGE_GRAPH:
+            options = {"mode": nncf.CompressWeightsMode(mode), "group_size": group_size}
+        model = nncf.compress_weights(core.read_model(graph), **options)
+        ov.save_model(model, out_dir / graph.name, compress_to_fp16=False)
+    write_paged(out_dir)
+    return out_dir
+
+
+def verifier_of(export, samples=None, **spec):
+    """With the float export as the reference."""
+    family = open_family(export)
+    selection = Selection("builtin", [], samples or builtin_checks(4), [], samples is None, [])
+    return Verifier(GraphModel(family, EXACT), family, export, CompressionSpec(model="m", **spec), selection)
+
+
+def rewrite(graph, change):
+    """Save `change(model)`, which works in place, over a graph's files."""
+    model = core.read_model(graph)
+    change(model)
+    changed = graph.with_name("changed.xml")
+    ov.save_model(model, changed, compress_to_fp16=False)
+    for suffix in (".xml", ".bin"):
+        changed.with_suffix(suffix).replace(graph.with_suffix(suffix))
+
+
+def reroute(output, through):
+    """Let whatever reads an output read `through(output)`."""
+    consumers = output.get_target_inputs()
+    replacement = through(output).output(0)
+    for consumer in consumers:
+        consumer.replace_source_output(replacement)
+
+
+def multiply_scales(graph, layer, factor):
+    def change(model):
+        scale = next(weight.scale for weight in graph_weights(model) if weight.name.endswith(layer))
+        reroute(scale.output(0), lambda _: ops.constant((scale.data * factor).astype(np.float16)))
+
+    rewrite(graph, change)
+
+
+def change_paged_positions(bundle, through):
+    core.get_versions("CPU")
+    rewrite(bundle / "paged" / LANGUAGE_GRAPH, lambda model: reroute(model.input("position_ids"), through))
+
+
+def favour_token_in_long_prompts(bundle, token, length=500):
+    """Past this many tokens the graph says one token for ever, in the stateful and the paged form alike."""
+
+    def change(model):
+        logits = model.output("logits").get_node().input(0)
+        bias = np.zeros(logits.get_partial_shape()[2].get_length(), np.float32)
+        bias[token] = 1e4
+        positions = model.input("position_ids")
+        furthest = ops.reduce_max(positions, np.arange(len(positions.get_partial_shape())))
+        is_long = ops.convert(ops.greater(furthest, np.int64(length)), "f32")
+        logits.replace_source_output(ops.add(logits.get_source_output(), ops.multiply(is_long, bias)).output(0))
+        model.output(0).set_names({"logits"})
+
+    rewrite(bundle / LANGUAGE_GRAPH, change)
+    write_paged(bundle)

@@ -1,0 +1,60 @@
+"""Fill the templates from a manifest."""
+
+import base64
+import io
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+
+from vlmfarm_core.manifest import Manifest
+from vlmfarm_engine.report.plot import layer_plot
+from vlmfarm_engine.runtime.graphs import model_graphs
+from vlmfarm_engine.sample import Picture
+
+REPORT = "report.html"
+MODEL_CARD = "README.md"
+_THUMBNAIL = (320, 320)
+
+
+def write_report(bundle: Path, manifest: Manifest, pictures: Sequence[Sequence[Picture]] = ()) -> None:
+    """`pictures` are those of `manifest.examples`. Call it before the files are listed, since it adds two."""
+    parts = {
+        graph.stem.removeprefix("openvino_").removesuffix("_model").replace("_", " "): graph.with_suffix(".bin")
+        .stat()
+        .st_size
+        for graph in model_graphs(bundle)
+    }
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=jinja2.select_autoescape(["html"]),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters.update(plain=_plain_markdown, thumbnail=_thumbnail)
+    values = {
+        "manifest": manifest,
+        "parts": parts,
+        "size": sum(parts.values()),
+        "plot": layer_plot(manifest.layers),
+        "pictures": pictures,
+        "by_genai": any(figures.runtime.startswith("GenAI") for figures in manifest.runtimes),
+    }
+    for name in (REPORT, MODEL_CARD):
+        (bundle / name).write_text(templates.get_template(name).render(values), encoding="utf-8")
+
+
+def _thumbnail(picture: Picture) -> str:
+    image = picture.open().copy()
+    image.thumbnail(_THUMBNAIL)
+    content = io.BytesIO()
+    image.save(content, "JPEG", quality=80)
+    return "data:image/jpeg;base64," + base64.b64encode(content.getvalue()).decode()
+
+
+def _plain_markdown(text: object) -> str:
+    """One line that Markdown shows as it is, in a table too."""
+    return re.sub(r"([\\`*_\[\]<>|&#~$])", r"\\\1", " ".join(str(text).split()))
