@@ -14,6 +14,10 @@ SensitivityMetric = Literal[
     "mean_activation_magnitude",
 ]
 
+NAMED_DATASETS = ("builtin", "contextual", "textvqa")
+MAX_ARCHIVE_BYTES = 2 * 2**30
+"""Both as it is sent and when it is unpacked."""
+MAX_ARCHIVE_FILES = 50_000
 MAX_SAMPLES = 1024
 PER_CHANNEL = -1
 

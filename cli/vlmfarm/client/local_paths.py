@@ -1,6 +1,7 @@
 """What a job names on this machine. The farm has another working folder, and may not see this disk at all."""
 
 import copy
+import itertools
 import os
 import tarfile
 import tempfile
@@ -10,8 +11,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_core.spec import MAX_ARCHIVE_BYTES, MAX_ARCHIVE_FILES, NAMED_DATASETS
 
-_NAMED_SETS = ("builtin", "textvqa", "contextual")
 _CHUNK_SIZE = 2**20
 
 
@@ -22,7 +23,7 @@ def resolve_local_paths(body: dict[str, Any], base: Path, send_set: Callable[[Pa
         if path := _local(body.get(field), base):
             body[field] = str(path)
     for section in (body.get("quantization", {}), body.get("quality", {})):
-        if section.get("dataset") not in _NAMED_SETS and (path := _local(section.get("dataset"), base)):
+        if section.get("dataset") not in NAMED_DATASETS and (path := _local(section.get("dataset"), base)):
             section["dataset"] = send_set(path)
     return body
 
@@ -43,9 +44,16 @@ def open_as_archive(path: Path) -> Iterator[tuple[Iterable[bytes], int]]:
     """The chunks and size of a file, or of a folder as a tar. The same files always give the same bytes."""
     if not path.exists():
         raise VlmfarmError(ErrorCode.INVALID_DATASET, f"{path} does not exist.")
+    files = list(itertools.islice(_files(path, frozenset()), MAX_ARCHIVE_FILES + 1)) if path.is_dir() else [path]
+    if len(files) > MAX_ARCHIVE_FILES or sum(file.stat().st_size for file in files) > MAX_ARCHIVE_BYTES:
+        raise VlmfarmError(
+            ErrorCode.INVALID_DATASET,
+            f"{path} is past the limit of {MAX_ARCHIVE_BYTES // 2**30} GiB and {MAX_ARCHIVE_FILES:,} files for an "
+            "upload. Send a part of it, or put it under the farm's source roots and use --no-upload.",
+        )
     with tempfile.TemporaryFile() if path.is_dir() else path.open("rb") as archive:
         if path.is_dir():
-            _pack(path, archive)
+            _pack(path, files, archive)
         yield _Chunks(archive), archive.seek(0, os.SEEK_END)
 
 
@@ -60,9 +68,9 @@ class _Chunks:
         return iter(lambda: self._file.read(_CHUNK_SIZE), b"")
 
 
-def _pack(folder: Path, archive: IO[bytes]) -> None:
+def _pack(folder: Path, files: list[Path], archive: IO[bytes]) -> None:
     with tarfile.open(fileobj=archive, mode="w") as tar:
-        for path in _files(folder, frozenset()):
+        for path in files:
             entry = tarfile.TarInfo(path.relative_to(folder).as_posix())
             entry.size = path.stat().st_size
             with path.open("rb") as content:

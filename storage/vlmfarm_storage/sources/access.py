@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Literal
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
-from vlmfarm_core.spec import CompressionSpec
+from vlmfarm_core.spec import NAMED_DATASETS, CompressionSpec
 from vlmfarm_storage.sources.base import Source
 from vlmfarm_storage.sources.folder import FolderSource
 from vlmfarm_storage.sources.roots import Roots, allows_path, allows_prefix, outside_roots, real_path
 
-NAMED_DATASETS = ("builtin", "contextual", "textvqa")
 UPLOAD_ID = re.compile(r"ds_[0-9a-f]{32}")
 _HUB_ID = re.compile(r"(?!.*(--|\.\.|\.git$))(\w([\w.-]{0,94}\w)?/)?\w([\w.-]{0,94}\w)?", re.ASCII)
 _BUCKET = re.compile(r"[A-Za-z0-9][\w.-]{1,254}", re.ASCII)

@@ -17,12 +17,10 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import IO, Any
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_core.spec import MAX_ARCHIVE_BYTES, MAX_ARCHIVE_FILES
 from vlmfarm_storage.objects.base import CHUNK_SIZE
 from vlmfarm_storage.sources.base import is_clutter
 
-MAX_ARCHIVE_BYTES = 2 * 2**30
-"""Both as it is sent and when it is unpacked."""
-MAX_ARCHIVE_FILES = 50_000
 _MAX_ZIP_DIRECTORY_BYTES = 16 * 2**20
 _MAX_TAR_HEADER_BYTES = 4096
 
