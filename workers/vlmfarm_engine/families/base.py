@@ -1,16 +1,36 @@
-"""The interface that every model family implements."""
+"""The interface that every model family implements, with the defaults that suit a model of transformers."""
 
+import copy
+import itertools
+import json
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
+from accelerate import init_empty_weights
+from PIL.Image import Image
 from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import rename_source_key
 
+from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_engine.families import tracing
+from vlmfarm_engine.families.failures import explained
+from vlmfarm_engine.families.graphs import Graphs
+from vlmfarm_engine.families.plain_text import break_markers, drop_breaks
+from vlmfarm_engine.families.weights import assign_tensors, read_tensors
 from vlmfarm_engine.prompt import Prompt
 from vlmfarm_engine.sample import Sample
 
 Inputs = dict[str, Any]
+
+# Processors scale the short side up, so a thinner picture takes gigabytes, or they refuse it.
+MAX_ASPECT_RATIO = 100
 
 
 class Family(ABC):
@@ -18,54 +38,202 @@ class Family(ABC):
 
     name: ClassVar[str]
     served_by_genai: ClassVar[bool]
+    markers: ClassVar[tuple[str, ...]] = ()
+    """Strings that mean something to the processor, besides the tokenizer's added tokens."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._processor_lock = threading.Lock()
+
+    # What a family must say.
+
+    @abstractmethod
+    def image_features(self, model: Any, inputs: Inputs) -> Tensor:
+        """float32 [image tokens, hidden]; with DeepStack [1 + n, image tokens, hidden], the layer inputs last."""
+
+    @abstractmethod
+    def graph_image_features(self, graphs: Graphs, inputs: Inputs) -> Tensor:
+        """The same as `image_features`, on the OpenVINO graphs."""
+
+    @abstractmethod
+    def export_vision(self, model: Any, out_dir: Path) -> None:
+        """Write the graphs that `graph_image_features` runs."""
+
+    # Configs and the processor.
+
+    @cached_property
+    def config(self) -> Any:
+        with explained("Cannot use config.json"):
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
 
     @property
-    @abstractmethod
     def text_config(self) -> Any:
         """The language model's transformers config."""
+        return self.config.text_config
 
     @property
-    @abstractmethod
-    def tokenizer(self) -> Any: ...
+    def image_token_id(self) -> int:
+        return int(self.config.image_token_id)
+
+    def load_processor(self) -> Any:
+        """A new processor, as published. Code that comes with a checkpoint never runs."""
+        return AutoProcessor.from_pretrained(self.folder, trust_remote_code=False)
+
+    @cached_property
+    def processor(self) -> Any:
+        with explained("Cannot load the model's processor and tokenizer"):
+            processor = self.load_processor()
+            drop_breaks(processor.tokenizer)
+        return processor
 
     @property
-    @abstractmethod
-    def end_tokens(self) -> frozenset[int]: ...
+    def tokenizer(self) -> Any:
+        return self.processor.tokenizer
 
-    @abstractmethod
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        named = getattr(self.text_config, "eos_token_id", None)
+        if (path := self.folder / "generation_config.json").is_file():
+            with explained(f"Cannot read {path.name}"):
+                named = json.loads(path.read_bytes()).get("eos_token_id", named)
+        tokens = [*(named if isinstance(named, list) else [named]), self.tokenizer.eos_token_id]
+        return frozenset(token for token in tokens if token is not None)
+
+    # From a sample to the model's inputs.
+
     def encode(self, sample: Sample, image_tokens: int | None = None) -> Inputs:
         """The chat prompt and pixels, as the PyTorch model takes them.
 
         With a budget, pictures get fewer tiles or pixels so that the sample has about that many image tokens at most;
         each still gets the least that the family allows. Without one, the processor works as published.
         """
+        pictures = [_not_too_thin(picture.open()) for picture in sample.pictures]
+        with self._processor_lock, explained("The model's processor cannot prepare a sample"):
+            return self.process(self.chat_prompt(self._content(sample)), pictures, image_tokens)
 
-    @abstractmethod
+    def chat_prompt(self, content: list[dict[str, str]]) -> str:
+        """`content` is the user's turn: `{"type": "image"}` and `{"type": "text", "text": ...}` parts."""
+        chat = [{"role": "user", "content": content}]
+        template = self.processor.chat_template  # the tokenizer's own stands in for a missing one
+        return str(
+            self.tokenizer.apply_chat_template(chat, chat_template=template, add_generation_prompt=True, tokenize=False)
+        )
+
+    def process(self, text: str, pictures: list[Image], image_tokens: int | None) -> Inputs:
+        options = self.budget_options(pictures, image_tokens) if pictures and image_tokens is not None else {}
+        start = self.tokenizer.bos_token
+        options["add_special_tokens"] = not (start and text.startswith(start))
+        return dict(self.processor(text=text, images=pictures or None, return_tensors="pt", **options))
+
+    def budget_options(self, pictures: Sequence[Image], image_tokens: int) -> dict[str, Any]:
+        """The processor's arguments that keep these pictures, together, within the budget."""
+        return {}
+
+    def _content(self, sample: Sample) -> list[dict[str, str]]:
+        markers = [*self.markers, *self.tokenizer.get_added_vocab()]
+        content = []
+        for is_text, parts in itertools.groupby(sample.content, key=lambda part: isinstance(part, str)):
+            if is_text:
+                content.append({"type": "text", "text": break_markers("".join(map(str, parts)), markers)})
+            else:
+                content.extend({"type": "image"} for _ in parts)
+        return content
+
+    # The PyTorch model.
+
     def load_model(self) -> nn.Module:
         """The whole model, strictly loaded, its weights memory-mapped in their stored type."""
+        with explained("Cannot build the model that config.json describes"), init_empty_weights(include_buffers=False):
+            model = AutoModelForImageTextToText.from_config(
+                copy.deepcopy(self.config), dtype=torch.float32, attn_implementation="sdpa", trust_remote_code=False
+            )
+        renamings, expected = get_model_conversion_mapping(model), model.state_dict()
+        tensors = {}
+        for name, tensor in read_tensors(self.folder).items():
+            if name not in expected:
+                name, _ = rename_source_key(name, renamings, [], model.base_model_prefix, expected)
+            tensors[name] = tensor
+        return assign_tensors(model, tensors, model.all_tied_weights_keys)
 
-    @abstractmethod
-    def decoder(self, model: nn.Module) -> Any:
+    def decoder(self, model: Any) -> Any:
         """The module with `embed_tokens`, `layers` and `norm`."""
+        return model.model.language_model
 
-    @abstractmethod
-    def head(self, model: nn.Module) -> nn.Linear: ...
+    def head(self, model: Any) -> nn.Linear:
+        head: nn.Linear = model.lm_head
+        return head
 
-    @abstractmethod
     def position_embeddings(self, decoder: Any, hidden: Tensor, positions: Tensor) -> Any:
         """What a layer's `self_attn` takes under that name, for positions [axes, batch, tokens]."""
+        return decoder.rotary_emb(hidden, positions[0] if len(positions) == 1 else positions)
 
-    @abstractmethod
+    # From the model's inputs to a prompt.
+
+    def positions(self, inputs: Inputs) -> Tensor:
+        """int64 [axes, tokens]."""
+        return torch.arange(inputs["input_ids"].shape[1])[None]
+
+    @torch.no_grad()
     def embed(self, model: nn.Module, inputs: Inputs) -> Prompt:
-        """Run the vision tower and the embeddings in PyTorch."""
+        """Run the vision tower and the embeddings in PyTorch. The model's modules must compute in float32."""
+        return self._prompt(inputs, self.decoder(model).embed_tokens, lambda: self.image_features(model, inputs))
 
-    @abstractmethod
-    def export(self, out_dir: Path) -> None:
-        """Write the float OpenVINO graphs, the configs and the processor. Runs in a process of its own."""
-
-    @abstractmethod
     def graph_embedder(self, ov_config: dict[str, str]) -> Callable[[Inputs], Prompt]:
         """The same as `embed`, on the OpenVINO graphs in this folder."""
+        graphs = Graphs(self.folder, ov_config)
+        return lambda inputs: self._prompt(
+            inputs,
+            lambda ids: graphs.run("text_embeddings", input=ids, input_ids=ids)[0],
+            lambda: self.graph_image_features(graphs, inputs),
+        )
+
+    def _prompt(self, inputs: Inputs, look_up: Callable[[Tensor], Tensor], see: Callable[[], Tensor]) -> Prompt:
+        ids = inputs["input_ids"]
+        is_image = ids[0] == self.image_token_id
+        embeds = look_up(ids.masked_fill(is_image, 0))[0].float()
+        layer_inputs = None
+        if "pixel_values" in inputs:
+            features = see()
+            if features.shape[-2] != is_image.sum():
+                raise VlmfarmError(
+                    ErrorCode.INVALID_MODEL,
+                    f"The processor does not fit the model: it leaves room for {is_image.sum()} image tokens, "
+                    f"and the vision tower gives {features.shape[-2]}.",
+                )
+            if features.ndim == 3:
+                layer_inputs = embeds.new_zeros(len(features) - 1, *embeds.shape)
+                features, layer_inputs[:, is_image] = features[0], features[1:]
+            embeds[is_image] = features
+        return Prompt(embeds, self.positions(inputs), is_image, layer_inputs)
+
+    # The export.
+
+    def export(self, out_dir: Path) -> None:
+        """Write the float OpenVINO graphs and config.json. Runs in a process of its own."""
+        model = self.load_model()
+        self.export_config(model, out_dir)
+        self.export_vision(model, out_dir)
+        self.export_language(model, out_dir)
+
+    def export_config(self, model: Any, out_dir: Path) -> None:
+        self.config.save_pretrained(out_dir)
+
+    def export_language(self, model: Any, out_dir: Path) -> None:
+        """Write the text embeddings and the stateful language model."""
+        decoder, like = self.decoder(model), self.text_config.model_type
+        tracing.export_text_embeddings(decoder.embed_tokens, decoder.config, out_dir, like)
+        tracing.export_language(decoder, self.head(model), out_dir, like)
+
+    def export_processor(self, out_dir: Path) -> tuple[Any, str | None]:
+        """Write the processor's files. Gives the tokenizer and the chat template for OpenVINO's tokenizer."""
+        processor = self.load_processor()
+        processor.save_pretrained(out_dir)
+        processor.image_processor.save_pretrained(out_dir)  # preprocessor_config.json, which GenAI reads
+        return processor.tokenizer, processor.chat_template or processor.tokenizer.chat_template
+
+
+def _not_too_thin(picture: Image) -> Image:
+    most = min(picture.size) * MAX_ASPECT_RATIO
+    if max(picture.size) <= most:
+        return picture
+    return picture.resize((min(picture.width, most), min(picture.height, most)))

@@ -1,0 +1,63 @@
+"""Small stand-ins for real checkpoints: their file layout, config keys and tensor names, with seeded weights."""
+
+import hashlib
+import sys
+import tempfile
+from pathlib import Path
+from pkgutil import resolve_name
+
+from filelock import FileLock
+
+# Each builder is `build(out_dir, sizes)`, with the `Sizes` of parts.py.
+BUILDERS = {
+    "llava": "llava:build",
+    "smolvlm": "smolvlm:build",
+    "smolvlm2": "smolvlm:build_second",
+    "nanollava": "nanollava:build",
+    "minicpmv": "minicpmv:build",
+    "hunyuan_vl": "hunyuan_vl:build",
+    "hunyuan_vl_nested": "hunyuan_vl:build_nested",
+}
+NAMES = tuple(BUILDERS)
+
+
+def build(name, out_dir, **sizes):
+    """Write a new checkpoint. `sizes` are fields of `parts.Sizes`."""
+    from tests.support.checkpoints.parts import Sizes
+
+    out_dir = Path(out_dir)
+    out_dir.mkdir(parents=True, exist_ok=True)
+    resolve_name(f"{__name__}.{BUILDERS[name]}")(out_dir, Sizes(**sizes))
+    return out_dir
+
+
+def checkpoint(name):
+    """A checkpoint of the default sizes, shared by all tests: copy it before changing it."""
+    code = _digest(sorted(Path(__file__).parent.glob("*.py")))
+    return cached(f"{name}-{code}", lambda out_dir: build(name, out_dir))
+
+
+def float_export(name):
+    """The float export of `checkpoint(name)`, shared in the same way."""
+    from vlmfarm_engine.export import export_float
+
+    source = checkpoint(name)
+    engine = Path(sys.modules[export_float.__module__].__file__).parent
+    code = _digest([engine / "export.py", *sorted((engine / "families").rglob("*.py"))])
+    return cached(f"{source.name}-export-{code}", lambda out_dir: export_float(source, out_dir))
+
+
+def cached(key, make):
+    """The folder that `make(folder)` fills, made once for all test processes. The key must name all that decides it."""
+    root = Path(__file__).parents[3] / ".pytest_cache" / "checkpoints"
+    root.mkdir(parents=True, exist_ok=True)
+    with FileLock(root / f"{key}.lock"):
+        if not (root / key).exists():
+            with tempfile.TemporaryDirectory(dir=root) as scratch:
+                make(Path(scratch) / key)
+                (Path(scratch) / key).rename(root / key)
+    return root / key
+
+
+def _digest(paths):
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]

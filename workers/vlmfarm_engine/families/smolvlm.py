@@ -1,0 +1,90 @@
+"""Idefics3, SmolVLM and SmolVLM2: a picture is square tiles and an overview, each of a fixed number of tokens."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import Tensor, nn
+from transformers import AutoImageProcessor
+
+from vlmfarm_engine.families.base import Family, Inputs
+from vlmfarm_engine.families.graphs import Graphs
+from vlmfarm_engine.families.tracing import export_module
+
+
+class SmolVlm(Family):
+    name = "smolvlm"
+    served_by_genai = False
+
+    def budget_options(self, pictures: Sequence[Image], image_tokens: int) -> dict[str, Any]:
+        images = self.processor.image_processor
+        tile = images.max_image_size["longest_edge"]
+        for edge in range(images.size["longest_edge"], tile, -tile):
+            options = {"size": {"longest_edge": edge}}
+            tiles = [images.get_number_of_image_patches(p.height, p.width, options)[0] or 1 for p in pictures]
+            if sum(tiles) * self.processor.image_seq_len <= image_tokens:
+                return options
+        return {"do_image_splitting": False}
+
+    def decoder(self, model: Any) -> Any:
+        return model.model.text_model
+
+    def image_features(self, model: Any, inputs: Inputs) -> Tensor:
+        tower, connector = model.model.vision_model, model.model.connector
+        return torch.cat([connector(tower(tile).last_hidden_state)[0] for tile in _tiles(inputs)])
+
+    def graph_image_features(self, graphs: Graphs, inputs: Inputs) -> Tensor:
+        side = inputs["pixel_values"].shape[-1] // self.config.vision_config.patch_size
+        # A float export by optimum-cli takes these too.
+        whole_tile = {
+            "patch_attention_mask": torch.ones(1, side, side, dtype=torch.bool),
+            "patch_position_ids": torch.arange(side * side)[None],
+        }
+        return torch.cat(
+            [graphs.run("vision_embeddings", pixel_values=tile, **whole_tile)[0][0] for tile in _tiles(inputs)]
+        )
+
+    def export_vision(self, model: Any, out_dir: Path) -> None:
+        side = AutoImageProcessor.from_pretrained(self.folder, trust_remote_code=False).max_image_size["longest_edge"]
+        tile = torch.zeros(1, 3, side, side)
+        export_module(
+            _TileEncoder(model, tile), out_dir, "vision_embeddings", {"pixel_values": tile}, {"pixel_values": [0]}
+        )
+
+
+class _TileEncoder(nn.Module):
+    """Takes pixels alone, so that no runtime can give it wrong patch positions, as optimum-intel 2.4 would.
+
+    The processor always fills a whole tile, so every tile has the same positions and no patch is masked.
+    """
+
+    def __init__(self, model: Any, tile: Tensor) -> None:
+        super().__init__()
+        self.vision_model = model.model.vision_model
+        self.connector = model.model.connector
+        self.patch_positions = _patch_positions(self.vision_model.embeddings, tile)
+
+    def forward(self, pixel_values: Tensor) -> Tensor:
+        tower = self.vision_model
+        patches = tower.embeddings.patch_embedding(pixel_values).flatten(2).transpose(1, 2)
+        hidden = patches + tower.embeddings.position_embedding(self.patch_positions)
+        features: Tensor = self.connector(tower.post_layernorm(tower.encoder(inputs_embeds=hidden).last_hidden_state))
+        return features
+
+
+def _patch_positions(embeddings: Any, tile: Tensor) -> Tensor:
+    """The positions that the PyTorch model looks up for a whole tile."""
+    side = tile.shape[-1] // embeddings.patch_size
+    seen: list[Tensor] = []
+    with embeddings.position_embedding.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
+        embeddings.patch_embedding.float()
+        embeddings(tile, torch.ones(1, side, side, dtype=torch.bool))
+    return seen[0]
+
+
+def _tiles(inputs: Inputs) -> Sequence[Tensor]:
+    """One at a time: memory then does not follow their number."""
+    tiles: Sequence[Tensor] = inputs["pixel_values"][0].split(1)
+    return tiles
