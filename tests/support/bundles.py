@@ -1,12 +1,16 @@
 """Bundles made by plain rounding, without a job, and faults to plant in any bundle."""
 
+import functools
 import shutil
+import tempfile
+from pathlib import Path
 
 import nncf
 import numpy as np
 import openvino as ov
 from openvino import opset13 as ops
 
+from tests.support.checkpoints import float_export
 from vlmfarm_core.spec import CompressionSpec
 from vlmfarm_engine.families import open_family
 from vlmfarm_engine.graph_weights import graph_weights
@@ -27,6 +31,17 @@ def rounded_bundle(export, out_dir, mode="int4_asym", group_size=32):
         ov.save_model(model, out_dir / graph.name, compress_to_fp16=False)
     write_paged(out_dir)
     return out_dir
+
+
+@functools.cache
+def _shared_bundle(name):
+    folder = tempfile.TemporaryDirectory()  # removed when the process ends
+    return folder, rounded_bundle(float_export(name), Path(folder.name) / name)
+
+
+def copy_of_bundle(name, tmp_path):
+    """A rounded bundle of a stand-in checkpoint, free to change."""
+    return shutil.copytree(_shared_bundle(name)[1], tmp_path / "bundle")
 
 
 def verifier_of(export, samples=None, **spec):

@@ -17,6 +17,15 @@ import psutil
 
 from vlmfarm_engine.runtime.serving import Reply, Served
 
+# Whatever the source's generation_config.json asks for, the float model judges plain greedy answers.
+_GREEDY = {
+    "do_sample": False,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "min_new_tokens": 0,
+    "repetition_penalty": 1.0,
+}
+
 
 class _Recorder(genai.StreamerBase):  # type: ignore[misc]
     """GenAI's results hold only text. A streamer sees the tokens."""
@@ -35,7 +44,7 @@ class _Recorder(genai.StreamerBase):  # type: ignore[misc]
 
 def _reply(pipeline: Any, question: str, pictures: list[Any], max_tokens: int, end_tokens: set[int]) -> Reply:
     config = pipeline.get_generation_config()
-    config.update_generation_config(max_new_tokens=max_tokens, do_sample=False, num_beams=1, repetition_penalty=1.0)
+    config.update_generation_config(max_new_tokens=max_tokens, **_GREEDY)
     recorder = _Recorder()
     start = time.perf_counter()
     result = pipeline.generate(question, images=pictures, generation_config=config, streamer=recorder)

@@ -1,0 +1,40 @@
+import pytest
+import torch
+
+from vlmfarm_engine.runtime.serving import Reply
+from vlmfarm_engine.verify.symptoms import ends_in_loop, is_far_off, surprises
+
+
+@pytest.mark.parametrize(
+    ("tokens", "loops"),
+    [
+        ([7] * 12, True),
+        ([1, 2, 3, *[4, 5] * 6], True),
+        (list(range(8)) * 3, True),
+        (list(range(8)) * 2, False),
+        ([*range(20), 7, 7, 7, 7], False),
+        ([*[7] * 20, 1, 2], False),
+        ([], False),
+    ],
+)
+def test_loops(tokens, loops):
+    assert ends_in_loop(tokens) == loops
+
+
+@pytest.mark.parametrize("spread", [0.01, 0.2, 3])
+def test_near_ties_pass_and_arbitrary_tokens_do_not_however_flat_the_logits(spread):
+    torch.manual_seed(0)
+    logits = spread * torch.randn(24, 1000)
+
+    def judged(tokens):
+        return is_far_off(surprises(logits, Reply(tokens.tolist(), False, True, 0, 0), {0}), share=1 / 2)
+
+    assert not judged((logits + 0.4 * spread * torch.randn_like(logits)).argmax(-1))
+    assert judged(torch.randint(1000, (24,)))
+
+
+def test_an_ending_counts_as_the_likeliest_end_token():
+    logits = torch.tensor([[-9.0, 9.0, 0.0, 0.0, 0.0]])
+    empty = Reply([], True, True, 0, 0)
+    assert surprises(logits, empty, {0, 1}).tolist() == [0]
+    assert surprises(logits, empty, {0}).item() > 1

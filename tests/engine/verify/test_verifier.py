@@ -1,0 +1,214 @@
+"""One check at a time, on bundles made by plain rounding. test_planted_faults.py goes through whole jobs."""
+
+import dataclasses
+import json
+import os
+
+import numpy as np
+import pytest
+from openvino import opset13 as ops
+from safetensors.torch import load_file, save_file
+
+from tests.support.bundles import (
+    change_paged_positions,
+    copy_of_bundle,
+    multiply_scales,
+    rounded_bundle,
+    verifier_of,
+)
+from tests.support.checkpoints import build, float_export
+from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_engine.export import export_float
+from vlmfarm_engine.page import write_paged
+from vlmfarm_engine.runtime.graphs import LANGUAGE_GRAPH
+from vlmfarm_engine.sample import Sample
+from vlmfarm_engine.samples import builtin_checks
+from vlmfarm_engine.verify import gate
+from vlmfarm_engine.verify.budget import Budget
+
+VISION_GRAPH = "openvino_vision_embeddings_model.xml"
+
+
+@pytest.fixture(scope="module")
+def verifier():
+    return verifier_of(float_export("smolvlm"))
+
+
+@pytest.fixture
+def bundle(tmp_path):
+    return copy_of_bundle("smolvlm", tmp_path)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_a_healthy_bundle_passes_in_the_paged_runner(verifier, bundle):
+    verdict = verifier.run(bundle)
+
+    assert verdict.passed, verdict.cause
+    assert 0 < verdict.quality.kl_error < verdict.quality.kl < 0.2
+    assert [figures.runtime.split(",")[0] for figures in verdict.runtimes] == ["paged runner"]
+    lengths = {(bool(case.sample.pictures), 900 < len(case.prompt) < 1100) for case in verifier._gate.cases}
+    assert lengths == {(False, False), (False, True), (True, False), (True, True)}
+
+
+@pytest.mark.parametrize(
+    ("plant", "named"),
+    [
+        (lambda b: (b / "openvino_detokenizer.bin").unlink(), "openvino_detokenizer.bin is missing"),
+        (lambda b: (b / "paged/load.py").unlink(), "paged/load.py is missing"),
+        (lambda b: (b / "paged/attention.json").write_text("{}"), "paged/openvino_language_model.xml does not run"),
+        (lambda b: (b / "processor_config.json").write_text("{"), "processor file is unusable"),
+        (lambda b: (b / "chat_template.jinja").write_text("<image> Hi"), "chat template gives other tokens"),
+        (lambda b: edit_json(b / "generation_config.json", eos_token_id=77), "generation_config.json has other end"),
+        (lambda b: multiply_scales(b / LANGUAGE_GRAPH, "1.mlp.up_proj", 0.01), "layers.1.mlp.up_proj in"),
+        (lambda b: multiply_scales(b / LANGUAGE_GRAPH, "lm_head", np.inf), "lm_head in .* scales that are not finite"),
+        (lambda b: multiply_scales(b / VISION_GRAPH, "0.mlp.fc1", 100), f"0.mlp.fc1 in {VISION_GRAPH} has weights 1"),
+        (lambda b: change_paged_positions(b, lambda at: ops.minimum(at, np.int64(500))), "positions or cache"),
+    ],
+)
+def test_a_structural_fault_is_named_and_not_worth_repairing(verifier, bundle, plant, named):
+    plant(bundle)
+
+    verdict = verifier.run(bundle)
+
+    assert (verdict.passed, verdict.repairable) == (False, False)
+    with pytest.raises(VlmfarmError, match=named):
+        raise verdict.error()
+
+
+def test_a_tokenizer_of_another_model_is_named(verifier, bundle):
+    for path in float_export("llava").glob("openvino_*tokenizer.*"):
+        (bundle / path.name).write_bytes(path.read_bytes())
+
+    cause = verifier.run(bundle).cause
+
+    assert "openvino_tokenizer.xml splits" in cause
+    assert "openvino_detokenizer.xml does not give back" in cause
+
+
+@pytest.mark.parametrize("name", ["openvino_vision_embeddings_model.bin", VISION_GRAPH, "openvino_tokenizer.bin"])
+def test_a_short_file_is_a_disk_error(verifier, bundle, name):
+    os.truncate(bundle / name, (bundle / name).stat().st_size // 2)
+    with pytest.raises(VlmfarmError, match=f"{name} is cut short") as caught:
+        verifier.run(bundle)
+    assert caught.value.code == ErrorCode.DISK_FULL
+
+
+@pytest.mark.parametrize(
+    ("recipe", "named"),
+    [({"sym": True}, "is int4_asym, not int4_sym"), ({"group_size": 64}, "has groups of 32, not 64")],
+)
+def test_another_precision_than_the_recipes_is_refused(bundle, recipe, named):
+    assert named in verifier_of(float_export("smolvlm"), quantization=recipe).run(bundle).cause
+
+
+@pytest.mark.parametrize(("graph", "named"), [(LANGUAGE_GRAPH, "was left in bf16"), (VISION_GRAPH, "not int8_sym")])
+def test_a_part_left_in_float_is_refused(verifier, bundle, graph, named):
+    for path in float_export("smolvlm").glob(graph.replace(".xml", ".*")):
+        (bundle / path.name).write_bytes(path.read_bytes())
+    assert named in verifier.run(bundle).cause
+
+
+def test_a_model_far_from_the_float_one_is_below_the_floor_and_may_be_repaired(verifier, bundle):
+    for layer in ("0.self_attn.o_proj", "1.mlp.down_proj"):
+        multiply_scales(bundle / LANGUAGE_GRAPH, layer, -3)
+    write_paged(bundle)
+
+    verdict = verifier.run(bundle)
+
+    assert (verdict.checks[-1].name, verdict.passed, verdict.repairable) == ("quality floor", False, True)
+
+
+def test_a_target_is_measured_on_every_sample_and_gives_the_figure_reached(bundle):
+    verdict = verifier_of(float_export("smolvlm"), builtin_checks(9), quality={"max_kl": 1e-4}).run(bundle)
+
+    assert (verdict.repairable, verdict.quality.samples) == (True, 9)
+    assert verdict.error().code == ErrorCode.QUALITY_NOT_MET
+    assert f"KL is {verdict.quality.kl:.3g}" in verdict.cause
+
+
+@pytest.mark.parametrize(
+    ("fault", "named"),
+    [
+        (lambda reply: {"finite": False}, "not finite"),
+        (lambda reply: {"tokens": [(token * 7 + n) % 200 + 20 for n, token in enumerate(reply.tokens)]}, "is far from"),
+    ],
+)
+def test_the_gate_judges_what_the_runtime_says(verifier, bundle, monkeypatch, fault, named):
+    def serve(*arguments, real=gate.serve_paged):
+        served = real(*arguments)
+        served.replies[-1] = dataclasses.replace(served.replies[-1], **fault(served.replies[-1]))
+        return served
+
+    monkeypatch.setattr(gate, "serve_paged", serve)
+
+    verdict = verifier.run(bundle)
+
+    assert (verdict.passed, verdict.repairable) == (False, True)
+    assert "tokens with a picture the answer" in verdict.cause
+    assert named in verdict.cause
+
+
+@pytest.mark.parametrize("publish", [False, True])
+def test_the_users_samples_are_shown_only_on_request(bundle, publish):
+    own = [Sample([sample.pictures[0], "What does our secret plan say?"]) for sample in builtin_checks(3)[1:]]
+
+    verdict = verifier_of(float_export("smolvlm"), own, quality={"publish_samples": publish}).run(bundle)
+
+    assert verdict.passed
+    assert ("secret" in repr([verdict.examples, verdict.checks])) == publish
+    assert any(own[0].pictures[0] in pictures for pictures in verdict.pictures) == publish
+
+
+def test_a_large_model_still_meets_a_long_prompt_with_a_picture(tmp_path):
+    verifier = verifier_of(float_export("llava"))
+    verifier._budget = Budget(per_token=1.3e10, per_picture=6e11, cores=2)
+
+    verdict = verifier.run(copy_of_bundle("llava", tmp_path))
+
+    paged, sdpa = verdict.checks[-2:]
+    assert verdict.passed, verdict.cause
+    assert ("PagedAttention" in paged.name, "SDPA" in sdpa.name) == (True, True)
+    assert ("with a picture" in paged.detail, "with a picture" in sdpa.detail) == (True, False)
+    assert len(verdict.examples) == 2
+
+
+def test_a_bundle_that_genai_cannot_load_is_refused_with_its_reason(tmp_path):
+    bundle = copy_of_bundle("llava", tmp_path)
+    tokenizer = bundle / "openvino_tokenizer.xml"
+    tokenizer.write_text(tokenizer.read_text().replace("endfor", "endfour"))
+
+    verdict = verifier_of(float_export("llava")).run(bundle)
+
+    assert (verdict.passed, verdict.repairable) == (False, False)
+    assert "the runtime cannot serve the bundle" in verdict.cause
+    assert "endfour" in verdict.cause
+
+
+def test_a_model_with_flat_logits_passes_and_wrong_positions_in_it_do_not(tmp_path):
+    """As transformers initialises it: attention is nearly even, and greedy answers loop."""
+    weights = build("llava", tmp_path / "source", tied=True) / "model.safetensors"
+    tensors = load_file(weights)
+    save_file({k: v * 0.02 / v.std() if v.ndim > 1 else v**0 for k, v in tensors.items()}, weights, {"format": "pt"})
+    export_float(weights.parent, tmp_path / "export")
+    bundle, verifier = rounded_bundle(tmp_path / "export", tmp_path / "bundle"), verifier_of(tmp_path / "export")
+
+    verdict = verifier.run(bundle)
+    assert verdict.passed, verdict.cause
+    assert any(gate.ends_in_loop(answer) for answer in verifier.meter.answers)
+
+    change_paged_positions(bundle, lambda at: ops.minimum(at, np.int64(500)))
+    assert "positions or cache are wrong" in verifier.run(bundle).cause
+
+
+def test_a_cpu_with_bf16_is_gated_in_it(monkeypatch):
+    class Xeon:
+        def get_property(self, device, name):
+            return ["BF16", "FP32", "INT8"]
+
+    monkeypatch.setattr(gate, "core", Xeon())
+    assert list(gate.serving_settings(by_genai=True).values()) == [
+        {"ATTENTION_BACKEND": backend, "INFERENCE_PRECISION_HINT": "bf16"} for backend in ("PA", "SDPA")
+    ]
