@@ -32,6 +32,14 @@ def seaweedfs():
         yield server
 
 
+@pytest.fixture(scope="session")
+def cluster(postgres, valkey, seaweedfs):
+    """For `tests.support.farm.Farm`."""
+    from tests.support.farm import Cluster  # most tests need no SQLAlchemy
+
+    return Cluster(postgres, valkey, seaweedfs)
+
+
 @pytest.fixture
 def s3_url(seaweedfs, monkeypatch):
     """An empty s3:// prefix, with the AWS variables set for this process and its children."""

@@ -2,7 +2,9 @@
 
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from vlmfarm_core.metadata import Metadata
 
 WeightFormat = Literal["fp32", "fp16", "int8", "int4", "mxfp4", "nf4", "cb4", "int3", "int2"]
 Method = Literal["auto", "fast", "best", "nncf"]
@@ -45,6 +47,10 @@ class Quantization(Strict):
     dataset: str = Field("builtin", min_length=1, max_length=1024)
     num_samples: int = Field(32, ge=1, le=MAX_SAMPLES)
 
+    @property
+    def needs_data(self) -> bool:
+        return self.method != "nncf" or self.awq or self.scale_estimation or self.gptq or self.lora_correction
+
     @model_validator(mode="after")
     def _imply_method(self) -> Self:
         if "method" not in self.model_fields_set and (
@@ -73,7 +79,7 @@ class CompressionSpec(Strict):
 
 
 class JobSpec(CompressionSpec):
-    name: str | None = Field(None, min_length=1, max_length=200)
+    name: str | None = Field(None, min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]*$")
     priority: int = Field(0, ge=-100, le=100, description="Higher runs first.")
     deadline_seconds: int | None = Field(None, ge=1, le=365 * 24 * 3600, description="Counted from submission.")
-    metadata: dict[str, JsonValue] = Field(default_factory=dict)
+    metadata: Metadata = Field(default_factory=dict)

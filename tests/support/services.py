@@ -180,6 +180,11 @@ class SeaweedFS(Server):
             *(f"-{part}.localSocket={self.folder}/{part}.sock" for part in ("filer", "s3")),
         ]
 
+    def stop(self):
+        super().stop()
+        for votes in self.folder.glob("m[0-9]*"):  # with these, the next start waits 13 s for an election
+            shutil.rmtree(votes)
+
     def ping(self):
         if not self.client.list_buckets()["Buckets"]:
             self.client.create_bucket(Bucket=self.bucket)

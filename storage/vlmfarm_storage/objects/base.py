@@ -1,7 +1,7 @@
 """What every object store does."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,7 +27,8 @@ class ObjectStore(ABC):
         """The address of a folder in the store, ending in `/`. `open_store` takes it."""
 
     @abstractmethod
-    def put_file(self, key: str, source: Path) -> None: ...
+    def put_file(self, key: str, source: Path, proceed: Callable[[], None] = lambda: None) -> None:
+        """Calls `proceed` now and then, from any thread. If that raises, the upload stops."""
 
     @abstractmethod
     def put_bytes(self, key: str, content: bytes) -> None: ...
@@ -50,6 +51,10 @@ class ObjectStore(ABC):
     @abstractmethod
     def delete_prefix(self, prefix: str) -> None:
         """Removes every object below `prefix`, and every upload to it that was never finished."""
+
+    @abstractmethod
+    def abort_uploads(self, prefix: str) -> None:
+        """Removes only what unfinished uploads left below `prefix`."""
 
     @abstractmethod
     def check(self) -> None:

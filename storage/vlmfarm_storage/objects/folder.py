@@ -4,7 +4,7 @@ import errno
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -56,9 +56,12 @@ class FolderStore(ObjectStore):
     def uri(self, prefix: str = "") -> str:
         return self._path(prefix).as_uri().rstrip("/") + "/"
 
-    def put_file(self, key: str, source: Path) -> None:
-        with _replacing(self._path(key)) as unfinished:
-            shutil.copyfile(source, unfinished)
+    def put_file(self, key: str, source: Path, proceed: Callable[[], None] = lambda: None) -> None:
+        proceed()
+        with _replacing(self._path(key)) as unfinished, source.open("rb") as reader, unfinished.open("wb") as writer:
+            while chunk := reader.read(CHUNK_SIZE):
+                proceed()
+                writer.write(chunk)
 
     def put_bytes(self, key: str, content: bytes) -> None:
         with _replacing(self._path(key)) as unfinished:
@@ -93,6 +96,11 @@ class FolderStore(ObjectStore):
             while folder.exists():
                 with suppress(FileNotFoundError):  # someone else is removing it too
                     shutil.rmtree(folder)
+
+    def abort_uploads(self, prefix: str) -> None:
+        with disk_errors(self.root):
+            for path in self._path(prefix).rglob(f"*{_UNFINISHED}"):
+                path.unlink(missing_ok=True)
 
     def check(self) -> None:
         with disk_errors(self.root):

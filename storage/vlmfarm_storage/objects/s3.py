@@ -55,7 +55,9 @@ class S3Store(ObjectStore):
     def put_file(self, key: str, source: Path, proceed: Callable[[], None] = lambda: None) -> None:
         proceed()
         with self._errors():
-            self.client.upload_file(str(source), self.bucket, self._root + key, Config=_TRANSFER, Callback=lambda _: proceed())
+            self.client.upload_file(
+                str(source), self.bucket, self._root + key, Config=_TRANSFER, Callback=lambda _: proceed()
+            )
 
     def put_bytes(self, key: str, content: bytes) -> None:
         with self._errors():

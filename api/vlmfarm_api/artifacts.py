@@ -1,0 +1,79 @@
+"""The files of a job's bundle."""
+
+import hashlib
+import itertools
+import mimetypes
+import re
+from typing import Annotated
+from urllib.parse import quote
+
+from fastapi import APIRouter, Header, HTTPException
+from fastapi.responses import StreamingResponse
+
+from vlmfarm_api.access import CAN_READ, Farm
+from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_core.jobs import Artifact, Page
+from vlmfarm_core.manifest import MANIFEST_NAME, BundleFile, Manifest
+from vlmfarm_storage.objects import ObjectStore
+from vlmfarm_storage.records import views
+from vlmfarm_storage.tables import ResultRow
+
+router = APIRouter(prefix="/jobs/{job_id}/artifacts", tags=["jobs"], dependencies=[CAN_READ])
+# Part of a bundle comes from the model's source, and must not run as this site's own page.
+_HEADERS = {"Accept-Ranges": "bytes", "Content-Security-Policy": "sandbox", "X-Content-Type-Options": "nosniff"}
+
+
+@router.get("")
+def list_artifacts(job_id: str, farm: Farm) -> Page[Artifact]:
+    """Every file, manifest.json last. 409 unless the job has succeeded."""
+    return Page[Artifact](items=artifacts_of(views.get_result(farm.database, job_id), job_id, farm.store))
+
+
+@router.get("/{path:path}", response_class=StreamingResponse, responses={206: {"description": "The range."}})
+def download_artifact(
+    job_id: str, path: str, farm: Farm, wanted: Annotated[str, Header(alias="Range")] = ""
+) -> StreamingResponse:
+    result = views.get_result(farm.database, job_id)
+    if (file := next((file for file in _files(result) if file.path == path), None)) is None:
+        raise VlmfarmError(ErrorCode.NOT_FOUND, f"The bundle has no file {path!r}.")
+    part = _byte_range(wanted, file.size)
+    start, stop = part or (0, file.size)
+    headers = _HEADERS | {"Content-Length": str(stop - start), "ETag": f'"{file.sha256}"'}
+    if part:
+        headers["Content-Range"] = f"bytes {start}-{stop - 1}/{file.size}"
+    chunks = farm.store.stream(f"{result.prefix}/{path}", *(part or ()))
+    try:
+        first = next(chunks, b"")  # while a failure can still be the answer
+    except FileNotFoundError:
+        raise VlmfarmError(ErrorCode.NOT_FOUND, f"{path} has been removed from the store.") from None
+    media_type = mimetypes.guess_type(path)[0] or "application/octet-stream"
+    return StreamingResponse(itertools.chain([first], chunks), 206 if part else 200, headers, media_type)
+
+
+def artifacts_of(result: ResultRow, job_id: str, store: ObjectStore) -> list[Artifact]:
+    return [
+        Artifact(
+            **file.model_dump(),
+            url=f"/jobs/{job_id}/artifacts/{quote(file.path)}",
+            direct_url=store.download_link(f"{result.prefix}/{file.path}"),
+        )
+        for file in _files(result)
+    ]
+
+
+def _files(result: ResultRow) -> list[BundleFile]:
+    content = result.manifest.encode()
+    itself = BundleFile(path=MANIFEST_NAME, size=len(content), sha256=hashlib.sha256(content).hexdigest())
+    return [*Manifest.model_validate_json(content).files, itself]
+
+
+def _byte_range(header: str, size: int) -> tuple[int, int] | None:
+    """None for anything but one range: HTTP then lets the whole file be the answer."""
+    if not (match := re.fullmatch(r"bytes=([0-9]{0,18})-([0-9]{0,18})", header)) or header == "bytes=-":
+        return None
+    first, last = match.groups()
+    start = int(first) if first else max(0, size - int(last))
+    stop = min(size, int(last) + 1) if first and last else size
+    if start >= stop:
+        raise HTTPException(416, f"The file has {size} bytes.", {"Content-Range": f"bytes */{size}"})
+    return start, stop

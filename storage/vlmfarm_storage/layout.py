@@ -1,0 +1,12 @@
+"""Where things are in the store."""
+
+UPLOADS = "datasets"
+
+
+def bundle_prefix(job_id: str, attempt: int) -> str:
+    return f"bundles/{job_id}-{attempt}"
+
+
+def progress_prefix(job_id: str) -> str:
+    """The finished layers of a job that has not ended."""
+    return f"progress/{job_id}"

@@ -1,0 +1,1 @@
+"""Reads and changes of the database. A job's status changes only in `jobs`, `attempts` and `transitions`."""

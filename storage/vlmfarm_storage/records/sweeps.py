@@ -1,0 +1,46 @@
+"""Removes files that nothing refers to. The transaction that disowns a prefix also schedules its sweep."""
+
+from datetime import datetime
+
+from sqlalchemy import ColumnElement, delete, select
+from sqlalchemy.orm import Session
+
+from vlmfarm_core.jobs import ENDED
+from vlmfarm_storage.clock import now
+from vlmfarm_storage.database import Database
+from vlmfarm_storage.layout import bundle_prefix, progress_prefix
+from vlmfarm_storage.objects import ObjectStore
+from vlmfarm_storage.tables import JobRow, ResultRow, SweepRow
+
+
+def schedule(session: Session, job_id: str, prefix: str) -> None:
+    session.add(SweepRow(job_id=job_id, prefix=prefix, due_at=now()))
+
+
+def schedule_leftovers(session: Session, job_id: str, attempt: int, due_at: datetime | ColumnElement[datetime]) -> None:
+    """For what a worker may have written after it lost its lease, and so after the first sweep."""
+    for prefix in (bundle_prefix(job_id, attempt), progress_prefix(job_id)):
+        session.add(SweepRow(job_id=job_id, prefix=prefix, due_at=due_at))
+
+
+def sweep(database: Database, store: ObjectStore, retry_seconds: float, job_id: str | None = None) -> None:
+    """Does the sweeps that are due, of one job or all. One that is cut short comes due again."""
+    due = select(SweepRow).where(SweepRow.due_at <= now()).order_by(SweepRow.due_at).limit(1)
+    if job_id:
+        due = due.filter_by(job_id=job_id)
+    while True:
+        with database.write() as session:
+            if (row := session.scalar(due.with_for_update(skip_locked=True))) is None:
+                return
+            row.due_at = now(retry_seconds)
+            in_use = _is_in_use(session, row)
+        if not in_use:
+            store.delete_prefix(row.prefix)
+        with database.write() as session:
+            session.execute(delete(SweepRow).filter_by(id=row.id, prefix=row.prefix))
+
+
+def _is_in_use(session: Session, row: SweepRow) -> bool:
+    if row.prefix == progress_prefix(row.job_id):
+        return session.scalar(select(JobRow.status).filter_by(id=row.job_id)) not in (None, *ENDED)
+    return session.scalar(select(ResultRow.id).filter_by(prefix=row.prefix)) is not None

@@ -1,0 +1,106 @@
+"""Jobs, their events, logs and results, as the API shows them."""
+
+from collections.abc import Sequence
+from typing import get_args
+
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session, defer
+
+from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_core.jobs import Job, JobEvent, JobResult, Page, QueueSummary, Status
+from vlmfarm_core.manifest import Manifest
+from vlmfarm_storage.clock import now
+from vlmfarm_storage.database import Database
+from vlmfarm_storage.records.workers import live_rooms, why_none_fits
+from vlmfarm_storage.tables import EventRow, JobRow, LogRow, ResultRow
+
+_COLUMNS_SHOWN = [name for name in Job.model_fields if name in JobRow.__table__.columns]
+_LOG_CHUNKS_AT_ONCE = 10_000
+
+
+def find_job(session: Session, job_id: str, lock: bool = False) -> JobRow:
+    if job_id.isalnum() and (job := session.get(JobRow, job_id, with_for_update=lock or None)):
+        return job
+    raise VlmfarmError(ErrorCode.NOT_FOUND, f"There is no job {job_id!r}.")
+
+
+def describe(session: Session, job: JobRow) -> Job:
+    result = session.get(ResultRow, job.result_id) if job.result_id else None
+    return _job(job, result, live_rooms(session) if job.status == "queued" else [], with_manifest=True)
+
+
+def get_job(database: Database, job_id: str) -> Job:
+    with database.read() as session:
+        return describe(session, find_job(session, job_id))
+
+
+def list_jobs(database: Database, after: str | None, limit: int, **filters: str | None) -> Page[Job]:
+    """Newest first."""
+    query = select(JobRow).filter_by(**{name: value for name, value in filters.items() if value is not None})
+    if after:
+        query = query.where(JobRow.id < after)
+    query = query.add_columns(ResultRow).outerjoin(ResultRow).options(defer(ResultRow.manifest))
+    with database.read() as session:
+        rows = session.execute(query.order_by(JobRow.id.desc()).limit(limit + 1)).all()
+        rooms = live_rooms(session)
+    jobs = [_job(job, result, rooms, with_manifest=False) for job, result in rows[:limit]]
+    return Page[Job](items=jobs, next=jobs[-1].id if len(rows) > limit else None)
+
+
+def list_events(database: Database, job_id: str, after: int, limit: int) -> tuple[Page[JobEvent], Status]:
+    """Also gives the status from just before: if that is an end, no event is still to come."""
+    with database.read() as session:
+        status = find_job(session, job_id).status
+        later = select(EventRow).where(EventRow.job_id == job_id, EventRow.id > after)
+        rows = session.scalars(later.order_by(EventRow.id).limit(limit + 1)).all()
+    events = [JobEvent.model_validate(row, from_attributes=True) for row in rows[:limit]]
+    return Page[JobEvent](items=events, next=str(events[-1].id) if len(rows) > limit else None), status
+
+
+def read_log(database: Database, job_id: str, after: int) -> tuple[str, int]:
+    """The text past a cursor, and the cursor past that."""
+    with database.read() as session:
+        find_job(session, job_id)
+        later = select(LogRow).where(LogRow.job_id == job_id, LogRow.id > after)
+        chunks = session.scalars(later.order_by(LogRow.id).limit(_LOG_CHUNKS_AT_ONCE)).all()
+    return "".join(chunk.text for chunk in chunks), chunks[-1].id if chunks else after
+
+
+def get_result(database: Database, job_id: str) -> ResultRow:
+    with database.read() as session:
+        job = find_job(session, job_id)
+        if job.result_id and (result := session.get(ResultRow, job.result_id)):
+            return result
+    raise VlmfarmError(ErrorCode.CONFLICT, f"The job has no bundle: its status is {job.status}.")
+
+
+def latest_result(database: Database, fingerprint: str) -> ResultRow | None:
+    with database.read() as session:
+        alike = select(ResultRow).filter_by(fingerprint=fingerprint)
+        return session.scalar(alike.order_by(ResultRow.created_at.desc()).limit(1))
+
+
+def summarize_queue(database: Database) -> QueueSummary:
+    with database.read() as session:
+        counts = dict(session.execute(select(JobRow.status, func.count()).group_by(JobRow.status)).all())
+        oldest, time = session.execute(select(func.min(JobRow.due_at), now()).where(JobRow.status == "queued")).one()
+    return QueueSummary(
+        counts={status: counts.get(status, 0) for status in get_args(Status)},
+        oldest_queued_seconds=max(0, (time - oldest).total_seconds()) if oldest else 0,
+    )
+
+
+def _job(job: JobRow, result: ResultRow | None, rooms: Sequence[tuple[int, int]], with_manifest: bool) -> Job:
+    fields = {name: getattr(job, name) for name in _COLUMNS_SHOWN}
+    return Job(
+        **fields,
+        metadata=job.spec.get("metadata", {}),
+        waiting=why_none_fits(rooms, job.memory or 0, job.disk or 0) if job.status == "queued" else None,
+        result=_result(job, result, with_manifest) if result else None,
+    )
+
+
+def _result(job: JobRow, result: ResultRow, with_manifest: bool) -> JobResult:
+    fields = {name: getattr(result, name) for name in ("uri", "size", "kl", "top1")}
+    manifest = Manifest.model_validate_json(result.manifest) if with_manifest else None
+    return JobResult.model_validate(fields | {"shared": result.id != job.id, "manifest": manifest})

@@ -1,0 +1,193 @@
+"""One attempt at a job: run the engine, publish what it made, and record how that went."""
+
+import logging
+import shutil
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import ValidationError
+from tenacity import Retrying, retry_if_exception, wait_fixed
+
+from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_core.progress import Failure, Progress, Resolved
+from vlmfarm_core.request import EngineRequest
+from vlmfarm_core.spec import CompressionSpec
+from vlmfarm_storage.layout import UPLOADS, bundle_prefix, progress_prefix
+from vlmfarm_storage.objects.folder import disk_errors
+from vlmfarm_storage.records import attempts, views
+from vlmfarm_storage.records.attempts import Lease, LeaseLostError
+from vlmfarm_workers.engine_process import EngineProcess
+from vlmfarm_workers.heartbeat import Heartbeat
+from vlmfarm_workers.machine import Machine
+from vlmfarm_workers.publishing import is_intact, is_outage, upload_bundle
+from vlmfarm_workers.services import Services
+from vlmfarm_workers.slots import Slot
+
+log = logging.getLogger(__name__)
+_NEARLY_FULL = 1024 * 1024
+
+
+class DrainedError(Exception):
+    """The worker is shutting down."""
+
+
+def compression_spec(job_spec: dict[str, object]) -> CompressionSpec:
+    fields = {name: value for name, value in job_spec.items() if name in CompressionSpec.model_fields}
+    try:
+        return CompressionSpec.model_validate(fields)
+    except ValidationError as error:
+        message = f"This worker's version of vlmfarm cannot take the job: {error}"
+        raise VlmfarmError(ErrorCode.INVALID_REQUEST, message) from error
+
+
+class Attempt:
+    def __init__(
+        self, services: Services, lease: Lease, slot: Slot, folder: Path, worker_memory: int, cache_limit: int
+    ) -> None:
+        self.lease = lease
+        self._database, self._store, self._settings = services.database, services.store, services.settings
+        self._slot = slot
+        self._folder = folder
+        self._worker_memory = worker_memory
+        self._cache_limit = cache_limit
+        self._heartbeat = Heartbeat(services, lease, self.interrupt)
+        self._engine: EngineProcess | None = None
+        self._interruption: Exception | None = None
+        self._fingerprint: str | None = None
+        self._tags = {"job_id": lease.job_id, "attempt": lease.attempt}
+
+    def run(self) -> None:
+        try:
+            with self._heartbeat:
+                self._run_and_record()
+        except LeaseLostError:
+            log.info("stopped: the job is no longer this worker's", extra=self._tags)
+            self._until_recorded(lambda: attempts.disown(self._database, self.lease))
+        finally:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def interrupt(self, reason: Exception) -> None:
+        """From any thread."""
+        self._interruption = reason
+        if engine := self._engine:
+            engine.kill()
+
+    def _run_and_record(self) -> None:
+        try:
+            if self._run_engine():
+                self._publish()
+        except DrainedError:
+            self._record(lambda: attempts.hand_back(self._database, self.lease))
+        except VlmfarmError as error:
+            self._record_failure(error)
+        except LeaseLostError:
+            raise
+        except Exception as error:
+            log.exception("The worker failed.", extra=self._tags)
+            self._record_failure(VlmfarmError(ErrorCode.INTERNAL, f"The worker failed: {error!r}"))
+
+    def _run_engine(self) -> bool:
+        """Whether there is a new bundle. There is none if the job has ended by sharing an earlier one."""
+        command = [*self._settings.engine_command, str(self._write_request())]
+        oom_kills = Machine().oom_kills()
+        failure = None
+        with EngineProcess(command, self._slot.cpus, self._heartbeat.add_log) as self._engine:
+            self._proceed()
+            for event in self._engine.events():
+                if isinstance(event, Failure):
+                    failure = VlmfarmError(event.code, event.message)
+                elif not isinstance(event, Resolved):
+                    self._heartbeat.add_event(event)
+                elif self._share_earlier_result(event.fingerprint):
+                    return False
+            status = self._engine.wait()
+        self._proceed()
+        if status == 0:
+            return True
+        vague = failure is None or failure.code in (
+            ErrorCode.INTERNAL,
+            ErrorCode.EXPORT_FAILED,
+            ErrorCode.ENGINE_CRASHED,
+        )
+        if vague and Machine().oom_kills() > oom_kills:
+            memory = f"{self._worker_memory / 1e9:.1f} GB"
+            raise VlmfarmError(ErrorCode.OUT_OF_MEMORY, f"The kernel killed the engine for memory, with {memory}.")
+        if vague and shutil.disk_usage(self._folder).free < _NEARLY_FULL:
+            raise VlmfarmError(ErrorCode.DISK_FULL, f"The disk that holds {self._folder.parent} is full.")
+        raise failure or _crash(status, self._engine.last_log_line)
+
+    def _write_request(self) -> Path:
+        request = EngineRequest(
+            spec=compression_spec(self.lease.spec),
+            out_dir=self._folder / "bundle",
+            scratch_dir=self._folder / "scratch",
+            cache_dir=self._settings.cache_dir,
+            cache_limit=self._cache_limit,
+            progress_url=self._place(progress_prefix(self.lease.job_id)),
+            uploads_url=self._place(UPLOADS),
+            source_roots=self._settings.source_roots,
+            trusted_repositories=self._settings.trusted_repositories,
+        )
+        path = self._folder / "request.json"
+        with disk_errors(self._folder):
+            request.scratch_dir.mkdir(parents=True)
+            path.write_text(request.model_dump_json(exclude_unset=True), encoding="utf-8")
+        return path
+
+    def _place(self, prefix: str) -> str:
+        return f"{self._settings.store_url.rstrip('/')}/{prefix}"
+
+    def _share_earlier_result(self, fingerprint: str) -> bool:
+        self._fingerprint = fingerprint
+        try:
+            result = views.latest_result(self._database, fingerprint)
+            if result is None or not is_intact(self._store, result.prefix, result.manifest):
+                return False
+            self._heartbeat.beat()
+            return attempts.share(self._database, self.lease, result.id)
+        except VlmfarmError as error:
+            log.warning("Cannot look for an earlier result: %s", error, extra=self._tags)
+            return False
+
+    def _publish(self) -> None:
+        self._heartbeat.add_event(Progress(stage="publish", progress=0.99, message="Uploading the bundle"))
+        prefix = bundle_prefix(self.lease.job_id, self.lease.attempt)
+        patience = self._settings.lease_seconds
+        manifest = upload_bundle(self._folder / "bundle", self._store, prefix, patience, self._proceed)
+        uri = self._store.uri(prefix)
+        self._record(lambda: attempts.publish(self._database, self.lease, manifest, uri, self._fingerprint))
+
+    def _record_failure(self, error: VlmfarmError) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)  # first, since an embedded database shares a full disk
+        # More room is a whole worker like this one for a job that had a part of it, and else a larger worker.
+        more_memory = self._worker_memory
+        if not self._slot.had_company:
+            more_memory += self._worker_memory // 4
+        self._record(lambda: attempts.fail(self._database, self._settings, self.lease, error, more_memory))
+
+    def _record(self, change: Callable[[], None]) -> None:
+        self._until_recorded(self._heartbeat.beat)
+        self._until_recorded(change)
+
+    def _until_recorded(self, change: Callable[[], None]) -> None:
+        """Hours of work are not given up because the database is away."""
+        Retrying(
+            retry=retry_if_exception(is_outage),
+            stop=lambda tries: isinstance(self._interruption, DrainedError) and tries.attempt_number > 3,
+            wait=wait_fixed(0.5),
+            reraise=True,
+        )(change)
+
+    def _proceed(self) -> None:
+        if self._interruption:
+            raise self._interruption
+
+
+def _crash(status: int, last_log_line: str) -> VlmfarmError:
+    how = f"ended with status {status}"
+    with suppress(ValueError):
+        how = f"was killed by {signal.Signals(-status).name}"
+    last_words = f" Its log ends: {last_log_line}" if last_log_line and status > 0 else ""
+    return VlmfarmError(ErrorCode.ENGINE_CRASHED, f"The engine {how}.{last_words}")

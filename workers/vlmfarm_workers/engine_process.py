@@ -1,0 +1,91 @@
+"""The engine in a process group of its own, which cannot outlive the worker."""
+
+import os
+import re
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from pydantic import TypeAdapter, ValidationError
+
+from vlmfarm_core.progress import EngineEvent
+
+_EVENT: TypeAdapter[EngineEvent] = TypeAdapter(EngineEvent)
+_LONGEST_LINE = 256 * 1024
+_FARM_SECRET = re.compile(r"VLMFARM_(DATABASE_URL|BROKER_URL|.*TOKEN|.*SECRET.*)", re.IGNORECASE)
+# It leads the group and waits on a pipe from the worker, which the kernel closes however the worker ends.
+_WATCHDOG = ("/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -KILL 0")
+
+
+class EngineProcess:
+    def __init__(self, command: list[str], cpus: frozenset[int], log: Callable[[str], None]) -> None:
+        self.last_log_line = ""
+        self._log = log
+        self._watchdog = subprocess.Popen(_WATCHDOG, stdin=subprocess.PIPE, process_group=0)
+        self._reaping = threading.Lock()
+        try:
+            self._engine = self._start(command, cpus)
+        except BaseException:
+            self._watchdog.communicate()
+            raise
+        with suppress(OSError):  # when memory runs out, the kernel is to take the engine and leave the worker
+            Path(f"/proc/{self._engine.pid}/oom_score_adj").write_text("1000")
+        self._threads = [threading.Thread(target=task, daemon=True) for task in (self._copy_log, self.wait)]
+        for thread in self._threads:
+            thread.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+        for thread in self._threads:
+            thread.join()
+        with self._reaping, self._engine:
+            self._watchdog.communicate()
+
+    def events(self) -> Iterator[EngineEvent]:
+        assert self._engine.stdout
+        while line := self._engine.stdout.readline(_LONGEST_LINE):
+            try:
+                yield _EVENT.validate_json(line)
+            except ValidationError:
+                self._log(line)
+
+    def wait(self) -> int:
+        """Gives the engine's exit status, and ends the children that it left."""
+        status = self._engine.wait()
+        self.kill()
+        return status
+
+    def kill(self) -> None:
+        with self._reaping, suppress(ProcessLookupError):
+            if self._watchdog.returncode is None:  # once that is reaped, the group's number may be another's
+                os.killpg(self._watchdog.pid, signal.SIGKILL)
+
+    def _start(self, command: list[str], cpus: frozenset[int]) -> subprocess.Popen[str]:
+        own_cpus = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, cpus)  # of this thread alone; the child inherits it before it counts its cores
+        try:
+            return subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                encoding="utf-8",
+                errors="replace",
+                env={name: value for name, value in os.environ.items() if not _FARM_SECRET.fullmatch(name)},
+                process_group=self._watchdog.pid,
+            )
+        finally:
+            os.sched_setaffinity(0, own_cpus)
+
+    def _copy_log(self) -> None:
+        assert self._engine.stderr
+        while line := self._engine.stderr.readline(_LONGEST_LINE):
+            self.last_log_line = line.strip() or self.last_log_line
+            self._log(line)

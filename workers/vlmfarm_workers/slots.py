@@ -1,0 +1,80 @@
+"""Shares a worker's cores, memory and disk among the jobs that it runs at once."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from vlmfarm_workers.machine import Core
+
+_CORES_PER_SLOT = 16
+
+
+def divide_cores(nodes: list[list[Core]], usable_cores: int, count: int | None = None) -> list[frozenset[int]]:
+    """The CPUs of each slot. No slot spans NUMA nodes, unless there are fewer slots than nodes."""
+    if count is None:
+        count = sum(max(1, len(cores) // _CORES_PER_SLOT) for cores in nodes)
+        if usable_cores < sum(map(len, nodes)):  # a quota: the cores are not ours alone
+            count = min(count, max(1, usable_cores // _CORES_PER_SLOT))
+    if count < len(nodes):
+        nodes = [[core for cores in nodes[first::count] for core in cores] for first in range(count)]
+    shares = [1] * len(nodes)
+    for _ in range(count - len(nodes)):
+        shares[max(range(len(nodes)), key=lambda node: len(nodes[node]) / (shares[node] + 1))] += 1
+    slots = []
+    for cores, share in zip(nodes, shares, strict=True):
+        for index in range(share):
+            start, stop = index * len(cores) // share, (index + 1) * len(cores) // share
+            slots.append(frozenset().union(*cores[start : max(stop, start + 1)]))
+    return slots
+
+
+@dataclass(eq=False)
+class Slot:
+    cpus: frozenset[int]
+    memory: int = 0
+    disk: int = 0
+    had_company: bool = False
+    """Whether another job ran on the worker at any time during this one."""
+
+
+class Slots:
+    def __init__(self, cpus: list[frozenset[int]], memory: int) -> None:
+        self.count = len(cpus)
+        self.memory = memory
+        self._free = list(cpus)
+        self._taken: list[Slot] = []
+        self._changed = threading.Condition()
+
+    @property
+    def reserved_disk(self) -> int:
+        with self._changed:
+            return sum(slot.disk for slot in self._taken)
+
+    def wait_for_free(self, timeout: float | None = None) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: bool(self._free), timeout)
+
+    def wait_for_idle(self, timeout: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: not self._taken, timeout)
+
+    @contextmanager
+    def reserve(self, memory: int, disk: int, free_disk: int) -> Iterator[Slot | None]:
+        """Yields None if the job does not fit beside those that run."""
+        slot = None
+        with self._changed:
+            free_memory = self.memory - sum(other.memory for other in self._taken)
+            if self._free and memory <= free_memory and disk <= free_disk - self.reserved_disk:
+                slot = Slot(self._free.pop(0), memory, disk)
+                self._taken.append(slot)
+                for other in self._taken:
+                    other.had_company |= len(self._taken) > 1
+        try:
+            yield slot
+        finally:
+            if slot:
+                with self._changed:
+                    self._taken.remove(slot)
+                    self._free.append(slot.cpus)
+                    self._changed.notify_all()

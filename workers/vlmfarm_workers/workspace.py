@@ -1,0 +1,68 @@
+"""A worker's folders. It holds a lock on its scratch folder, so one that can be locked is a dead worker's."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from vlmfarm_core.settings import Settings
+from vlmfarm_storage.objects.folder import disk_errors
+
+
+class Workspace:
+    def __init__(self, settings: Settings, worker_id: str) -> None:
+        self._cache = settings.cache_dir
+        self._all = settings.scratch_dir / "workers"
+        self.folder = self._all / worker_id
+        with disk_errors(self._all):
+            self._all.mkdir(parents=True, exist_ok=True)
+            with self._registry():
+                self.folder.mkdir(mode=0o700)
+                self._lock = _try_to_lock(self.folder)
+        self.measure_cache()
+
+    def measure_cache(self) -> None:
+        size = 0
+        for path in self._cache.rglob("*"):
+            with suppress(FileNotFoundError):
+                status = path.lstat()
+                size += status.st_size // status.st_nlink
+        self._cache_size = size
+
+    def disk(self) -> int:
+        """The bytes that jobs can have: those that are free, and those that the cache can give up."""
+        return shutil.disk_usage(self.folder).free + self._cache_size
+
+    def clear_dead_workers(self) -> Iterator[str]:
+        """Yields the id of each worker of this node that has died, and then removes its folder."""
+        with self._registry():
+            folders = list(self._all.iterdir())
+        for folder in folders:
+            if folder != self.folder and (lock := _try_to_lock(folder)) is not None:
+                try:
+                    yield folder.name
+                    shutil.rmtree(folder, ignore_errors=True)
+                finally:
+                    os.close(lock)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _registry(self) -> FileLock:
+        """Held from making a folder to locking it, so that nobody sees it in between."""
+        return FileLock(self._all.with_suffix(".lock"))
+
+
+def _try_to_lock(folder: Path) -> int | None:
+    with suppress(FileNotFoundError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return descriptor
+        except BlockingIOError:
+            os.close(descriptor)
+    return None
