@@ -1,17 +1,21 @@
 """A model pinned to its content, fetched in two steps: the small files, then the weights."""
 
 import codecs
+import json
 import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from vlmfarm_core.request import EngineRequest
 from vlmfarm_engine.cache import Cache, content_key
+from vlmfarm_engine.families import LINKED_CONFIG
 from vlmfarm_engine.fetch.files import file_digest, local_copy
 from vlmfarm_engine.fetch.integrity import check_config, check_weights
+from vlmfarm_engine.fetch.linked import read_linked_config
 from vlmfarm_engine.fetch.overrides import Origins, with_processor, with_tokenizer
 from vlmfarm_engine.version import engine_version
 from vlmfarm_storage.sources import Source, open_source
@@ -30,6 +34,7 @@ class ResolvedModel:
     is_export: bool
     _configs: Origins
     _weights: Origins
+    _linked: dict[str, Any] | None
     _cache: Cache
 
     def configs(self) -> Path:
@@ -38,6 +43,8 @@ class ResolvedModel:
         def collect(folder: Path) -> None:
             with ThreadPoolExecutor(_THREADS) as pool:
                 list(pool.map(partial(self._copy_config, folder), self._configs))
+            if self._linked is not None:
+                (folder / LINKED_CONFIG).write_text(json.dumps(self._linked))
 
         return self._cache.entry("configs", content_key(engine_version(), self.digest), collect)
 
@@ -74,7 +81,7 @@ class ResolvedModel:
 
 
 def resolve_model(request: EngineRequest, cache: Cache) -> ResolvedModel:
-    """Downloads nothing but the index of a sharded checkpoint."""
+    """Downloads nothing but configs and the index of a sharded checkpoint."""
     spec, roots = request.spec, request.source_roots
     source = open_source(spec.model, roots, spec.revision)
     files = model_files(source, lambda path: local_copy(source, path, cache).read_bytes())
@@ -89,13 +96,15 @@ def resolve_model(request: EngineRequest, cache: Cache) -> ResolvedModel:
     if spec.tokenizer:
         origins = with_tokenizer(origins, other(spec.tokenizer))
     weights = {path: origins[path] for path in files.weights if path in origins}
+    linked = read_linked_config(source, roots, cache)
     return ResolvedModel(
         revision=revision,
-        digest=_digest(origins, cache),
+        digest=content_key(_digest(origins, cache), linked),
         weights_size=sum(source.file(path).size for path in weights),
         is_export=files.is_export,
         _configs={path: origin for path, origin in origins.items() if path not in weights},
         _weights=weights,
+        _linked=linked,
         _cache=cache,
     )
 

@@ -1,0 +1,62 @@
+"""For tests that compare a family with a model put together in another way."""
+
+import json
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from vlmfarm_engine.families import open_family
+from vlmfarm_engine.reference.float32 import compute_in_float32
+
+
+@dataclass(frozen=True)
+class Blotches:
+    """A seeded picture, smooth as photos are."""
+
+    width: int
+    height: int
+
+    @property
+    def digest(self):
+        return f"blotches-{self.width}-{self.height}"
+
+    def open(self):
+        colours = np.random.default_rng([self.width, self.height]).integers(0, 256, (6, 6, 3), dtype=np.uint8)
+        return Image.fromarray(colours).resize((self.width, self.height))
+
+
+def embed(folder, sample):
+    """The prompt that the family's PyTorch model makes."""
+    family = open_family(folder)
+    return family.embed(compute_in_float32(family.load_model()), family.encode(sample))
+
+
+def stored(folder, prefix=""):
+    """The checkpoint's tensors under a prefix, without it, in float32."""
+    tensors = load_file(folder / "model.safetensors")
+    return {name.removeprefix(prefix): value.float() for name, value in tensors.items() if name.startswith(prefix)}
+
+
+def hollow(shapes):
+    """Tensors of these shapes that take no memory."""
+    return {name: torch.zeros(1).expand(shape) for name, shape in shapes.items()}
+
+
+def filled(module, tensors):
+    module.load_state_dict(tensors)
+    return module.eval().requires_grad_(False)
+
+
+def rewrite_tensors(folder, drop=lambda name: False, add=()):
+    tensors = {name: value for name, value in stored(folder).items() if not drop(name)}
+    save_file(tensors | {name: torch.zeros(4) for name in add}, folder / "new")
+    (folder / "new").replace(folder / "model.safetensors")
+
+
+def rewrite_config(folder, **changes):
+    """None removes a key."""
+    config = json.loads((folder / "config.json").read_bytes()) | changes
+    (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value is not None}))
