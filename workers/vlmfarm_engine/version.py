@@ -30,7 +30,11 @@ _LIBRARIES = (
 def engine_version() -> str:
     """Changes with the engine's code and with any library that can change a bundle."""
     packages = [Path(__file__).parent, Path(vlmfarm_core.__file__).parent]
-    return content_key([code_digest(package) for package in packages], [metadata.version(name) for name in _LIBRARIES])
+    return content_key([code_digest(package) for package in packages], library_versions())
+
+
+def library_versions() -> dict[str, str]:
+    return {name: metadata.version(name) for name in ("vlmfarm", *_LIBRARIES)}
 
 
 def code_digest(package: Path) -> str:

@@ -32,8 +32,8 @@ class FolderSource(Source):
                     if is_clutter(entry.name):
                         continue
                     path = prefix + entry.name
-                    if entry.is_symlink():
-                        self._confine(path)
+                    if entry.is_symlink() and not self._confine(path).exists():
+                        continue
                     if entry.is_file():
                         paths.add(path)
                     elif entry.is_dir() and (inner := real_path(entry.path)) not in ancestors:

@@ -82,13 +82,15 @@ class HubSource(RemoteSource):
             if constants.HF_HUB_OFFLINE:
                 message = f"{self.name} is not in the Hugging Face cache, and HF_HUB_OFFLINE is set."
                 raise VlmfarmError(not_found, message) from error
-            if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (400, 401, 403, 404):
+            # The client reports a refused download as a file that its cache lacks.
+            reason = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+            if isinstance(reason, errors.HfHubHTTPError) and reason.response.status_code in (400, 401, 403, 404):
                 message = (
                     f"The {self._kind} {self.name} was not found on the hub at revision {self._revision!r} "
-                    f"(HTTP {error.response.status_code}). Check the name; if it is private or gated, set HF_TOKEN."
+                    f"(HTTP {reason.response.status_code}). Check the name; if it is private or gated, set HF_TOKEN."
                 )
                 raise VlmfarmError(not_found, message) from error
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            cause = str(reason or error).strip().partition("\n")[0] or type(error).__name__
             raise VlmfarmError(
                 ErrorCode.STORAGE_UNAVAILABLE, f"Cannot get {self.name} from the hub: {cause}"
             ) from error

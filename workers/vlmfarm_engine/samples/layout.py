@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_engine.cache import Cache
-from vlmfarm_engine.samples.columns import QUESTION_COLUMNS, QUESTION_HINT
+from vlmfarm_engine.samples.columns import PICTURE_COLUMNS, QUESTION_COLUMNS, QUESTION_HINT
 from vlmfarm_engine.samples.tables import TABLE_SUFFIXES, read_table
 from vlmfarm_storage.sources import Source
 
@@ -25,11 +25,12 @@ def find_tables(source: Source, cache: Cache, notices: list[str]) -> list[str]:
     if shards := [path for path in tables if path.lower().endswith(".parquet")]:
         return _training_split(shards)
 
-    found = _training_split([path for path in tables if _has_questions(source, path, cache)])
+    columns = {path: _columns(source, path, cache) for path in tables}
+    found = _training_split([path for path in tables if columns[path] & set(QUESTION_COLUMNS)])
     if len(found) > 1:
         raise _ambiguous(found)
     if not found:
-        _refuse_unread_questions(source, tables)
+        _refuse_unread_questions(source, columns)
         if tables:
             notices.append(f"The sample set's JSON files were ignored, because none has {QUESTION_HINT}.")
     return found
@@ -39,19 +40,18 @@ def _training_split(paths: list[str]) -> list[str]:
     return [path for path in paths if _TRAIN.search(path)] or paths
 
 
-def _has_questions(source: Source, path: str, cache: Cache) -> bool:
+def _columns(source: Source, path: str, cache: Cache) -> set[str]:
     with closing(read_table(source, path, cache)) as rows:
-        first = next(rows, None)
-    return first is not None and not first.cells.keys().isdisjoint(QUESTION_COLUMNS)
+        return next((set(row.cells) for row in rows), set())
 
 
-def _refuse_unread_questions(source: Source, tables: list[str]) -> None:
+def _refuse_unread_questions(source: Source, columns: dict[str, set[str]]) -> None:
     """Asking our own questions would hide that the user's were not read. JSON files are often mere notes."""
-    for path in sorted(source.paths):
-        if path.lower().endswith(_WORKBOOKS):
-            raise VlmfarmError(ErrorCode.INVALID_DATASET, f"{path} is a workbook. Save it as CSV UTF-8.")
-        if path in tables and not path.lower().endswith(".json"):
+    for path, names in columns.items():
+        if names & set(PICTURE_COLUMNS) or not path.lower().endswith(".json"):
             raise VlmfarmError(ErrorCode.INVALID_DATASET, f"{path} has no rows with {QUESTION_HINT}.")
+    if workbooks := [path for path in source.paths if path.lower().endswith(_WORKBOOKS)]:
+        raise VlmfarmError(ErrorCode.INVALID_DATASET, f"{min(workbooks)} is a workbook. Save it as CSV UTF-8.")
 
 
 def _ambiguous(paths: list[str]) -> VlmfarmError:

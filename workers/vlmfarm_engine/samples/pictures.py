@@ -102,6 +102,8 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     if image.mode == "F":
         values = numpy.nan_to_num(values)
         grey = (values * 255 if values.max() <= 1 else values).round().clip(0, 255)
+    elif image.mode == "I" and values.max() <= 255:
+        grey = values.clip(0, 255)
     else:
         grey = values.clip(0, 65535) >> 8
     result = Image.fromarray(grey.astype(numpy.uint8))

@@ -49,7 +49,9 @@ class BuiltinPicture:
         chance = random.Random(f"{self.purpose} {self.kind} {self.number}")
         if self.kind == "photo":
             return crop_photo(self.purpose, self.number, chance)
-        return _DRAWINGS[self.kind](chance.choice(TOPICS[self.purpose]), self.number, chance)
+        topics = TOPICS[self.purpose]
+        turn = self.number + self.number // len(topics) + list(_DRAWINGS).index(self.kind)
+        return _DRAWINGS[self.kind](topics[turn % len(topics)], self.number, chance)
 
 
 def builtin_samples(purpose: Purpose) -> Iterator[Sample]:

@@ -1,0 +1,51 @@
+from importlib import metadata
+
+import pytest
+
+from tests.support.inputs import encoded, engine_request, model_files, noise, tensors, write_files
+from vlmfarm_core.spec import JobSpec
+from vlmfarm_engine.cache import Cache
+from vlmfarm_engine.fetch import resolve_model
+from vlmfarm_engine.fingerprint import fingerprint
+from vlmfarm_engine.samples import select_samples
+from vlmfarm_engine.version import code_digest, engine_version
+
+
+@pytest.fixture
+def of(tmp_path):
+    def of(model="model", files=None, **fields):
+        spec = JobSpec(model=str(write_files(tmp_path / model, model_files(files))), **fields)
+        request = engine_request(tmp_path, spec)
+        return fingerprint(spec, resolve_model(request, cache), select_samples(request, cache))
+
+    with Cache(tmp_path / "cache", 2**30) as cache:
+        yield of
+
+
+def test_names_and_unused_allowances_do_not_count(of, tmp_path):
+    assert of() == of("copy", name="other", priority=5, metadata={"a": 1}, revision="main")
+    png = write_files(tmp_path / "png", {"a.png": encoded(noise(1))})
+    bmp = write_files(tmp_path / "bmp", {"b.bmp": encoded(noise(1), "BMP")})
+    assert of(quantization={"dataset": str(png)}) == of(quantization={"dataset": str(bmp), "num_samples": 5})
+
+
+def test_all_that_can_change_a_bundle_counts(of, tmp_path):
+    own = str(write_files(tmp_path / "own", {"a.png": encoded(noise(1))}))
+    recipes = [{"group_size": 64}, {"num_samples": 31}, {"method": "fast"}, {"dataset": own}, {"dataset": "contextual"}]
+    prints = [
+        of(),
+        of("other", {"model.safetensors": tensors(2)}),
+        *(of(quantization=recipe) for recipe in recipes),
+        *(of(quality=target) for target in ({"max_kl": 0.1}, {"dataset": own}, {"publish_samples": True})),
+    ]
+    assert len(set(prints)) == len(prints)
+
+
+def test_the_version_follows_libraries_and_code(monkeypatch, tmp_path):
+    before, version = engine_version.__wrapped__(), metadata.version
+    monkeypatch.setattr(metadata, "version", lambda name: "0" if name == "openvino" else version(name))
+    assert engine_version.__wrapped__() != before
+
+    first = code_digest(write_files(tmp_path, {"a/solver.py": "x = 1"}))
+    assert code_digest(write_files(tmp_path, {"a/__pycache__/solver.pyc": "x"})) == first
+    assert code_digest(write_files(tmp_path, {"a/solver.py": "x = 2"})) != first
