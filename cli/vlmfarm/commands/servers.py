@@ -1,5 +1,6 @@
 """The commands that run a farm's parts."""
 
+import sys
 from typing import Annotated
 
 import typer
@@ -21,7 +22,10 @@ def serve(host: Host = "127.0.0.1", port: Port = 8000, data_dir: DataDir = None)
     from vlmfarm_api import server
     from vlmfarm_core.settings import load_settings
 
-    server.serve(load_settings(data_dir=data_dir), host, port)
+    settings = load_settings(data_dir=data_dir)
+    if sys.stderr.isatty() and "log_format" not in settings.model_fields_set:
+        settings.log_format = "text"
+    server.serve(settings, host, port)
 
 
 @app.command(rich_help_panel=PANEL)

@@ -43,7 +43,7 @@ def submit(
     """Queue a job on a farm, and print its id."""
     from vlmfarm.batch import read_batch
     from vlmfarm.client import Client
-    from vlmfarm.terminal.jobs import finish, print_estimate, wait_with_progress
+    from vlmfarm.terminal.jobs import attend, finish, print_estimate, print_result
     from vlmfarm.terminal.text import print_json, print_note
 
     models = [model for model in (source, options.get("model")) if model is not None]
@@ -77,7 +77,10 @@ def submit(
             if not as_json:
                 print(jobs[-1].id, flush=True)
         if wait and not refusal:
-            jobs = [wait_with_progress(client, job, show_result=not as_json) for job in jobs]
+            for index, job in enumerate(jobs):
+                jobs[index] = attend(client, job)
+                if not as_json:
+                    print_result(jobs[index])
     if as_json:
         print_json(jobs if file else jobs[0])
     if refusal:

@@ -1,7 +1,5 @@
 """Jobs and workers, as the commands show them."""
 
-from datetime import datetime
-
 import typer
 from rich.filesize import decimal
 from rich.text import Text
@@ -10,7 +8,17 @@ from vlmfarm.client import Client
 from vlmfarm.exits import Exit, exit_for
 from vlmfarm.terminal.progress import JobProgress
 from vlmfarm.terminal.results import print_bundle
-from vlmfarm.terminal.text import duration, err, out, print_fields, print_json, print_note, print_table, printable
+from vlmfarm.terminal.text import (
+    clock,
+    duration,
+    err,
+    out,
+    print_fields,
+    print_json,
+    print_note,
+    print_table,
+    printable,
+)
 from vlmfarm_core.jobs import Job, JobEvent, Placement, Worker
 
 _STYLES = {"queued": "yellow", "running": "cyan", "succeeded": "green", "failed": "red", "cancelled": "dim"}
@@ -18,31 +26,34 @@ _STYLES = {"queued": "yellow", "running": "cyan", "succeeded": "green", "failed"
 
 def report(client: Client, job: Job, *, wait: bool, as_json: bool) -> None:
     if wait:
-        job = wait_with_progress(client, job, show_result=False)
+        job = attend(client, job)
     (print_json if as_json else print_job)(job)
     if wait:
         finish([job])
 
 
-def wait_with_progress(client: Client, job: Job, *, show_result: bool) -> Job:
-    heard = 0
+def attend(client: Client, job: Job) -> Job:
+    """Waits for a job that outlives this command."""
     try:
-        with JobProgress() as progress:
-            for state in client.watch(job):
-                for event in client.events(job, after=heard):
-                    heard = event.id
-                    if event.kind in ("notice", "requeued"):
-                        progress.notice(event.message)
-                if state.status in ("queued", "running"):
-                    stage = state.stage if state.status == "running" and state.stage else state.status
-                    progress.update(stage, state.progress, state.waiting or state.message)
-            if state.status != "succeeded":
-                progress.abandon_stage()
+        return wait_with_progress(client, job)
     except KeyboardInterrupt:
         err.print(f"Stopped waiting. The job is not cancelled; `vlmfarm cancel {job.id}` does that.")
         raise
-    if show_result:
-        _print_result(state)
+
+
+def wait_with_progress(client: Client, job: Job) -> Job:
+    heard = 0
+    with JobProgress() as progress:
+        for state in client.watch(job):
+            for event in client.events(job, after=heard):
+                heard = event.id
+                if event.kind in ("notice", "requeued"):
+                    progress.notice(event.message)
+            if state.status in ("queued", "running"):
+                stage = state.stage if state.status == "running" and state.stage else state.status
+                progress.update(stage, state.progress, state.waiting or state.message)
+        if state.status != "succeeded":
+            progress.abandon_stage()
     return state
 
 
@@ -70,15 +81,15 @@ def print_job(job: Job) -> None:
             ("Status", job.status + running),
             ("Waiting", job.waiting),
             ("Attempt", f"{job.attempt}, on {job.worker}" if job.worker else job.attempt or None),
-            ("Sent", _clock(job.created_at) + (f" by {job.submitted_by}" if job.submitted_by else "")),
-            ("Ended", job.finished_at and _clock(job.finished_at)),
+            ("Sent", clock(job.created_at) + (f" by {job.submitted_by}" if job.submitted_by else "")),
+            ("Ended", job.finished_at and clock(job.finished_at)),
             ("Error", job.error and f"{job.error.code}: {job.error.message}"),
         ]
     )
-    _print_result(job)
+    print_result(job)
 
 
-def _print_result(job: Job) -> None:
+def print_result(job: Job) -> None:
     if job.result and job.result.manifest:
         print_bundle(job.result.manifest, job.result.uri)
 
@@ -90,7 +101,7 @@ def print_jobs(jobs: list[Job]) -> None:
     print_table(
         ["ID", "STATUS", "RESULT", "SENT", "MODEL", "NAME"],
         (
-            [j.id, Text(j.status, _STYLES[j.status]), _outcome(j), _clock(j.created_at), j.model, j.name or ""]
+            [j.id, Text(j.status, _STYLES[j.status]), _outcome(j), clock(j.created_at), j.model, j.name or ""]
             for j in jobs
         ),
     )
@@ -121,7 +132,7 @@ def print_workers(workers: list[Worker]) -> None:
 
 def print_event(event: JobEvent) -> None:
     label = event.stage if event.kind == "progress" and event.stage else event.kind
-    out.print(f"{_clock(event.time)} {event.progress:4.0%} {label:<9} {printable(event.message)}".rstrip())
+    out.print(f"{clock(event.time)} {event.progress:4.0%} {label:<9} {printable(event.message)}".rstrip())
 
 
 def print_estimate(model: str, placement: Placement) -> None:
@@ -134,7 +145,3 @@ def print_estimate(model: str, placement: Placement) -> None:
             ("Workers", "a live one has the room" if placement.fits else placement.waiting),
         ]
     )
-
-
-def _clock(time: datetime) -> str:
-    return f"{time.astimezone():%Y-%m-%d %H:%M:%S}"
