@@ -41,10 +41,10 @@ def export_float(folder: Path, out_dir: Path) -> None:
             patch.object(tempfile, "tempdir", scratch),
             warnings.catch_warnings(action="ignore"),  # the tracer warns of every shape that it reads
         ):
-            _export_text_processing(family, out_dir)
             if is_export(folder):
                 _copy_graphs(folder, out_dir)
-            else:
+            _export_text_processing(family, out_dir)
+            if not is_export(folder):
                 family.export(out_dir)
     finally:
         gc.unfreeze()

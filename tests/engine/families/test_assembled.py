@@ -1,5 +1,7 @@
 """nanoLLaVA and MiniCPM-V in the stock runtimes, whose preprocessing and positions are not ours."""
 
+import shutil
+
 import pytest
 import torch
 from optimum.intel import OVModelForVisualCausalLM
@@ -7,6 +9,7 @@ from transformers import dynamic_module_utils
 
 from tests.support.checkpoints import checkpoint, float_export
 from tests.support.oracles import Blotches
+from vlmfarm_engine.export import export_float
 from vlmfarm_engine.families import open_family
 from vlmfarm_engine.runtime.genai_runner import serve_genai
 from vlmfarm_engine.runtime.graph_model import GraphModel
@@ -49,6 +52,15 @@ def test_the_export_has_none_of_the_checkpoints_code_and_names_none(name):
     assert modules
     assert [path.name for path in float_export(name).glob("*.py")] == ["configuration_bundle.py"]
     assert not [module for module in modules if module in configs]
+
+
+def test_another_tools_export_is_freed_of_the_checkpoints_code(name, tmp_path):
+    source = shutil.copytree(float_export(name), tmp_path / "source")
+    shutil.copyfile(checkpoint(name) / "config.json", source / "config.json")
+
+    export_float(source, tmp_path / "export")
+
+    assert (tmp_path / "export" / "config.json").read_text() == (float_export(name) / "config.json").read_text()
 
 
 def as_the_published_processor_gives(family, inputs):

@@ -120,14 +120,15 @@ class AssembledFamily(Family):
         return super().head(self.language_model(model))
 
     def export_config(self, model: Any, out_dir: Path) -> None:
-        own_class = {"AutoConfig": "configuration_bundle.BundleConfig"}
-        settings = self.settings | {"vision_config": self.vision_config.to_diff_dict(), "auto_map": own_class}
-        _write_json(out_dir / "config.json", settings)
+        """Written with the processor, since the config of another tool's export names the checkpoint's code too."""
 
     def export_processor(self, out_dir: Path) -> tuple[Any, str | None]:
         processor = self.load_processor()
         processor.tokenizer.save_pretrained(out_dir)
         _write_json(out_dir / "preprocessor_config.json", processor.image_processor.to_dict())
+        own_class = {"AutoConfig": "configuration_bundle.BundleConfig"}
+        settings = self.settings | {"vision_config": self.vision_config.to_diff_dict(), "auto_map": own_class}
+        _write_json(out_dir / "config.json", settings)
         code = CONFIG_MODULE.format(model_type=self.settings["model_type"])
         (out_dir / "configuration_bundle.py").write_text(code, encoding="utf-8")
         return processor.tokenizer, processor.tokenizer.chat_template
