@@ -6,7 +6,9 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from vlmfarm_core.metadata import Metadata
 
-WeightFormat = Literal["fp32", "fp16", "int8", "int4", "mxfp4", "nf4", "cb4", "int3", "int2"]
+WeightFormat = Literal[
+    "fp32", "fp16", "int8", "int4", "int3", "int2", "nf4", "cb4", "mxfp4", "nvfp4", "fp4", "mxfp8_e4m3", "fp8_e4m3"
+]
 Method = Literal["auto", "fast", "best", "nncf"]
 SensitivityMetric = Literal[
     "weight_quantization_error",
@@ -23,6 +25,15 @@ MAX_ARCHIVE_FILES = 50_000
 MAX_SAMPLES = 1024
 PER_CHANNEL = -1
 
+NNCF_ALGORITHMS = ("awq", "scale_estimation", "gptq", "lora_correction")
+FIXED_GROUP_SIZES = {"int8": PER_CHANNEL, "mxfp4": 32, "mxfp8_e4m3": 32, "nvfp4": 16}
+_MIXING = ("ratio", "all_layers", "backup_precision", "sensitivity_metric")
+_INAPPLICABLE = {
+    **dict.fromkeys(("fp32", "fp16"), ("sym", "group_size", "group_size_fallback", *_MIXING, *NNCF_ALGORITHMS)),
+    "int8": (*_MIXING, *NNCF_ALGORITHMS),
+    **dict.fromkeys(("mxfp4", "nvfp4", "fp4", "mxfp8_e4m3", "fp8_e4m3"), NNCF_ALGORITHMS),
+}
+
 
 class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
@@ -32,7 +43,7 @@ class Quantization(Strict):
     """How to compress the language model. The names are those of `optimum-cli export openvino`."""
 
     weight_format: WeightFormat = "int4"
-    method: Method = Field("auto", description="`nncf` is implied by awq, scale_estimation, gptq and lora_correction.")
+    method: Method = Field("auto", description="`auto` becomes `nncf` with an option that only NNCF has, such as awq.")
     sym: bool = False
     group_size: int | None = Field(None, description="-1 is per channel. By default each layer gets its own.")
     group_size_fallback: Literal["error", "ignore", "adjust"] | None = None
@@ -52,12 +63,41 @@ class Quantization(Strict):
         return self.method != "nncf" or self.awq or self.scale_estimation or self.gptq or self.lora_correction
 
     @model_validator(mode="after")
+    def _refuse_contradictions(self) -> Self:
+        if inapplicable := self._changed(_INAPPLICABLE.get(self.weight_format, ())):
+            raise ValueError(f"{', '.join(inapplicable)} cannot be used with weight_format {self.weight_format}")
+        if self.gptq and self.lora_correction:
+            raise ValueError("gptq and lora_correction cannot be used together")
+        if self.ratio == 0 and self.backup_precision == "none":
+            raise ValueError("ratio 0 with backup_precision none would compress nothing")
+        if self.group_size is not None and self.group_size != PER_CHANNEL and self.group_size < 1:
+            raise ValueError("group_size must be positive, or -1 for one scale to a channel")
+        if fixed := FIXED_GROUP_SIZES.get(self.weight_format):
+            if self.group_size not in (None, fixed):
+                raise ValueError(f"weight_format {self.weight_format} takes only a group_size of {fixed}")
+            if self.group_size_fallback == "adjust" and fixed != PER_CHANNEL:
+                raise ValueError(f"group_size_fallback adjust cannot be used with weight_format {self.weight_format}")
+        return self
+
+    @model_validator(mode="after")
     def _imply_method(self) -> Self:
-        if "method" not in self.model_fields_set and (
-            self.awq or self.scale_estimation or self.gptq or self.lora_correction
-        ):
+        nncf_only = self._changed(("weight_format", "all_layers", "sensitivity_metric", *NNCF_ALGORITHMS))
+        nncf_only += ["backup_precision none"] * (self.backup_precision == "none")
+        nncf_only += ["group_size_fallback ignore"] * (self.group_size_fallback == "ignore")
+        if nncf_only and self.method in ("fast", "best"):
+            raise ValueError(f"{', '.join(nncf_only)} needs method nncf, and cannot be used with method {self.method}")
+        if nncf_only:
             self.method = "nncf"
         return self
+
+    def _changed(self, names: tuple[str, ...]) -> list[str]:
+        """Judged by value and not by presence, so that a dumped spec is as valid as the one that was typed."""
+        values = {name: getattr(self, name) for name in names}
+        return [
+            name if value is True else f"{name} {value}"
+            for name, value in values.items()
+            if value != Quantization.model_fields[name].default
+        ]
 
 
 class QualityTarget(Strict):

@@ -84,7 +84,7 @@ class Weight:
         return sum(part.get_byte_size() for part in parts if part is not None)
 
     def scales(self) -> Floats:
-        return _floats(self.scale)
+        return constant_floats(self.scale)
 
     def rows(self, start: int = 0, stop: int | None = None) -> Floats:
         """These rows in float32. Nothing else of the matrix is read."""
@@ -96,11 +96,11 @@ class Weight:
 
         def part(constant: Any) -> Floats:
             broadcast = len(constant.shape) != len(self.values.shape) or constant.shape[0] == 1
-            return _floats(constant) if broadcast else _floats(constant, first, last)
+            return constant_floats(constant) if broadcast else constant_floats(constant, first, last)
 
-        block = _floats(self.values, first, last)
+        block = constant_floats(self.values, first, last)
         if self.codebook is not None:
-            block = _floats(self.codebook)[block.astype(np.intp)]
+            block = constant_floats(self.codebook)[block.astype(np.intp)]
         if self.zero_point is not None:
             block -= part(self.zero_point)
         with np.errstate(invalid="ignore", over="ignore"):
@@ -167,7 +167,7 @@ def _name(consumer: Any, values: Any, is_language: bool) -> str:
     return f"{path}.{adapter[1]}" if adapter else path
 
 
-def _floats(constant: Any, start: int = 0, stop: int | None = None) -> Floats:
+def constant_floats(constant: Any, start: int = 0, stop: int | None = None) -> Floats:
     """A constant of any element type, or a range of its first axis."""
     element, shape = constant.get_element_type(), list(constant.shape) or [1]
     stop = shape[0] if stop is None else stop

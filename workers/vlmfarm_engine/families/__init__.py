@@ -31,6 +31,10 @@ class Entry:
 
 FAMILIES = {
     "llava": Entry("LLaVA 1.5", "llava:Llava", any_decoder=True),
+    "llava_next": Entry("LLaVA-NeXT", "llava_next:LlavaNext", any_decoder=True),
+    "qwen2_vl": Entry("Qwen2-VL", "qwen_vl:Qwen2Vl"),
+    "qwen2_5_vl": Entry("Qwen2.5-VL", "qwen_vl:Qwen25Vl"),
+    "qwen3_vl": Entry("Qwen3-VL", "qwen_vl:Qwen3Vl"),
     "idefics3": Entry("Idefics3 and SmolVLM", "smolvlm:SmolVlm", any_decoder=True),
     "smolvlm": Entry("SmolVLM2", "smolvlm:SmolVlm", any_decoder=True),
     "llava-qwen2": Entry(
@@ -71,8 +75,7 @@ def linked_config(config: dict[str, Any]) -> str | None:
     return tower if isinstance(tower, str) and not known and not config.get("vision_config") else None
 
 
-def open_family(folder: Path) -> "Family":
-    """The family of a checkpoint, a float export or a bundle."""
+def supported_config(folder: Path) -> dict[str, Any]:
     try:
         config = json.loads((folder / "config.json").read_bytes())
     except (OSError, ValueError) as error:
@@ -80,6 +83,12 @@ def open_family(folder: Path) -> "Family":
     if not isinstance(config, dict):
         raise VlmfarmError(ErrorCode.INVALID_MODEL, "config.json does not hold a JSON object.")
     check_supported(config)
+    return config
+
+
+def open_family(folder: Path) -> "Family":
+    """The family of a checkpoint, a float export or a bundle."""
+    config = supported_config(folder)
     family: Family = resolve_name(f"{__name__}.{FAMILIES[config['model_type']].target}")(folder)
     return family
 

@@ -1,0 +1,1 @@
+"""The calibrate stage: samples become prompts, and the float model answers them."""

@@ -1,0 +1,25 @@
+"""The three efforts of the one solver. They differ in how many tokens it sees."""
+
+from dataclasses import dataclass
+
+from vlmfarm_core.spec import MAX_SAMPLES, Quantization
+
+
+@dataclass(frozen=True)
+class Effort:
+    samples: int
+    """The most that are used."""
+    answers: int
+    """To each sample. They share its picture and its prompt, so they cost less than more samples would."""
+    answer_tokens: int
+
+
+_EFFORTS = {
+    "fast": Effort(samples=8, answers=3, answer_tokens=40),
+    "auto": Effort(samples=MAX_SAMPLES, answers=2, answer_tokens=64),
+    "best": Effort(samples=MAX_SAMPLES, answers=12, answer_tokens=64),
+}
+
+
+def effort_of(recipe: Quantization) -> Effort:
+    return _EFFORTS.get(recipe.method, _EFFORTS["auto"])

@@ -1,0 +1,71 @@
+"""The calibration sequences: each prompt, followed by the float model's own answers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vlmfarm_engine.calibrate.effort import Effort
+from vlmfarm_engine.calibrate.prompts import calibration_prompt
+from vlmfarm_engine.prompt import Prompt
+from vlmfarm_engine.reference.batch import Batch
+from vlmfarm_engine.reference.model import FloatModel
+from vlmfarm_engine.sample import Sample
+
+_TEMPERATURE = 0.8
+_SAMPLES_AT_ONCE = 32
+_FEW_SAMPLES = 5
+# Every prompt starts alike, and nothing is predicted at image tokens.
+_OPENING_TOKENS, _MINOR_WEIGHT = 5, 0.3
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Holds tokens alone. Embeddings come from the model's cache, a few samples at a time."""
+
+    model: FloatModel
+    samples: Sequence[Sample]
+    answers: list[list[list[int]]]
+    tokens: int
+
+    def batches(self) -> Iterator[Batch]:
+        for start, prompts in _prompts(self.model, self.samples):
+            yield from self.model.batches(prompts, self.answers[start : start + len(prompts)])
+
+
+def write_sequences(
+    model: FloatModel, samples: Sequence[Sample], effort: Effort, on_progress: Callable[[float], None]
+) -> Sequences:
+    answers, tokens = [], 0
+    for _, prompts in _prompts(model, samples):
+        for own in model.draw_answers(prompts, effort.answers, effort.answer_tokens, _TEMPERATURE):
+            answers.append([list(answer) for answer in dict.fromkeys(map(tuple, own))])
+            tokens += sum(len(answer) - 1 for answer in answers[-1])
+        tokens += sum(map(len, prompts))
+        on_progress(len(answers) / len(samples))
+    return Sequences(model, samples, answers, tokens)
+
+
+def scarcity_notice(sequences: Sequences, given_samples: int) -> str | None:
+    widest = max(block.weight(block.writer).shape[1] for block in sequences.model.decoder.layers[0])
+    distinct = len(sequences.samples)
+    if distinct >= _FEW_SAMPLES and sequences.tokens >= widest:
+        return None
+    return (
+        f"Calibration has {distinct} distinct samples of {given_samples}, with {sequences.tokens:,} tokens for layers "
+        f"up to {widest:,} wide. Its Hessians are singular or nearly so, and stronger damping solves them. "
+        "More samples would lower the error."
+    )
+
+
+def token_weights(batch: Batch) -> Tensor:
+    """How much each token's error counts."""
+    opening = torch.cat([torch.arange(length) < _OPENING_TOKENS for length in batch.layout.lengths])
+    return torch.where(batch.is_image | opening, _MINOR_WEIGHT, 1.0)
+
+
+def _prompts(model: FloatModel, samples: Sequence[Sample]) -> Iterator[tuple[int, list[Prompt]]]:
+    for start in range(0, len(samples), _SAMPLES_AT_ONCE):
+        group = enumerate(samples[start : start + _SAMPLES_AT_ONCE], start)
+        yield start, [calibration_prompt(model, index, sample) for index, sample in group]

@@ -1,0 +1,140 @@
+"""`method: nncf`: optimum-cli's weight-compression flags, run by NNCF."""
+
+import contextlib
+import io
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest.mock import patch
+
+import nncf
+import numpy as np
+import openvino as ov
+from nncf.quantization.algorithms.weight_compression.awq import AWQ
+from openvino import opset13 as ops
+
+from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_core.manifest import Layer
+from vlmfarm_core.spec import FIXED_GROUP_SIZES, NNCF_ALGORITHMS, PER_CHANNEL, Quantization
+from vlmfarm_engine.compress.plan import GROUP_SIZES
+from vlmfarm_engine.graph_weights import Weight, graph_weights
+from vlmfarm_engine.prompt import Prompt
+from vlmfarm_engine.runtime.inputs import language_inputs
+
+_FLOAT_FORMATS = {"fp32": np.float32, "fp16": np.float16}
+_DEFAULT_GROUP_SIZES = FIXED_GROUP_SIZES | {"cb4": PER_CHANNEL, "int3": 64, "int2": 64}
+_NO_LAYERS = 1e-12  # NNCF reads a ratio of 0 as "not given"
+
+
+def needs_data(recipe: Quantization) -> bool:
+    """As in optimum-cli, naming a data set makes the choice of layers for a `ratio` data-aware."""
+    if any(getattr(recipe, name) for name in NNCF_ALGORITHMS):
+        return True
+    if recipe.sensitivity_metric is None:
+        return recipe.ratio < 1 and recipe.dataset != "builtin"
+    return recipe.sensitivity_metric != "weight_quantization_error"
+
+
+def compress_with_nncf(
+    language_graph: ov.Model, recipe: Quantization, prompts: Sequence[Prompt]
+) -> tuple[ov.Model, list[Layer]]:
+    """Uses up `language_graph`. `prompts` may be empty unless the recipe `needs_data`."""
+    if recipe.weight_format in _FLOAT_FORMATS:
+        _convert_floats(language_graph, _FLOAT_FORMATS[recipe.weight_format])
+        return language_graph, _layers(language_graph, recipe, set())
+    options = _options(recipe, {weight.shape[1] for weight in graph_weights(language_graph)})
+    if prompts and needs_data(recipe):
+        feeds = [language_inputs(language_graph, prompt) for prompt in prompts]
+        options |= {"dataset": nncf.Dataset(feeds), "subset_size": len(feeds)}
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), _awq_targets() as scaled:  # NNCF prints tables and bars
+            graph = nncf.compress_weights(language_graph, **options)
+    except (nncf.ValidationError, nncf.ParameterNotSupportedError, nncf.UnsupportedModelError) as error:
+        raise VlmfarmError(ErrorCode.INVALID_REQUEST, f"NNCF cannot run this recipe on this model: {error}") from error
+    if graph.has_rt_info(["runtime_options", "KV_CACHE_PRECISION"]):  # optimum-cli sets it on float exports only
+        del graph.get_rt_info()["runtime_options"]["KV_CACHE_PRECISION"]
+    return graph, _layers(graph, recipe, scaled)
+
+
+def _options(recipe: Quantization, widths: set[int]) -> dict[str, Any]:
+    mode: str = recipe.weight_format
+    if mode.startswith("int"):
+        mode += "_sym" if recipe.sym or mode in ("int3", "int2") else "_asym"
+    if recipe.weight_format == "int8":
+        return {"mode": nncf.CompressWeightsMode(mode)}
+    group_size, fallback = _grouping(recipe, widths)
+    advanced = nncf.AdvancedCompressionParameters(group_size_fallback_mode=nncf.GroupSizeFallbackMode(fallback))
+    if recipe.group_size_fallback is None:
+        advanced.min_adjusted_group_size = GROUP_SIZES[-1]
+    return {
+        "mode": nncf.CompressWeightsMode(mode),
+        "group_size": group_size,
+        "ratio": recipe.ratio or _NO_LAYERS,
+        "all_layers": recipe.all_layers,
+        "backup_mode": recipe.backup_precision and nncf.BackupMode(recipe.backup_precision),
+        "sensitivity_metric": recipe.sensitivity_metric and nncf.SensitivityMetric(recipe.sensitivity_metric),
+        "advanced_parameters": advanced,
+        **{name: getattr(recipe, name) for name in NNCF_ALGORITHMS},
+    }
+
+
+def _grouping(recipe: Quantization, widths: set[int]) -> tuple[int, str]:
+    """The group size, and what becomes of a layer that it does not divide. Only `ignore` leaves one in float."""
+    size = recipe.group_size or _DEFAULT_GROUP_SIZES.get(recipe.weight_format, GROUP_SIZES[0])
+    is_ours_to_choose = recipe.group_size is None and recipe.weight_format not in FIXED_GROUP_SIZES
+    if is_ours_to_choose and recipe.weight_format in ("fp4", "fp8_e4m3"):
+        size = math.gcd(size, *widths)  # their backup precision has the same groups, which NNCF never adjusts
+    fallback = recipe.group_size_fallback or ("adjust" if is_ours_to_choose else "error")
+    if fallback == "error" and (misfits := sorted(width for width in widths if width % size)):
+        raise VlmfarmError(
+            ErrorCode.INVALID_REQUEST,
+            f"{recipe.weight_format} in groups of {size} does not fit the language model's layers that are "
+            f"{' and '.join(map(str, misfits))} wide. A size fits if it divides {math.gcd(*widths)}.",
+        )
+    return size, fallback
+
+
+def _convert_floats(graph: ov.Model, dtype: type[np.floating[Any]]) -> None:
+    for weight in graph_weights(graph):
+        if weight.values.get_element_type() != ov.Type(np.dtype(dtype)):
+            values = ops.constant(weight.rows().astype(dtype), name=weight.values.get_friendly_name())
+            source = values if dtype is np.float32 else ops.convert(values, ov.Type.f32)
+            source.get_rt_info()["decompression_0"] = ""  # or the runtime folds it into a float32 copy
+            weight.consumer.input(weight.port).replace_source_output(source.output(0))
+
+
+@contextlib.contextmanager
+def _awq_targets() -> Iterator[set[str]]:
+    """The nodes that AWQ scales. It takes only those that match its patterns, and the graph keeps no sign of it."""
+    names: set[str] = set()
+    apply = AWQ.apply
+
+    def recording(self: Any, *args: Any, **kwargs: Any) -> Any:
+        model = apply(self, *args, **kwargs)
+        names.update(self._scale_per_target_node)
+        return model
+
+    with patch.object(AWQ, "apply", recording):
+        yield names
+
+
+def _layers(graph: ov.Model, recipe: Quantization, scaled: set[str]) -> list[Layer]:
+    weights = graph_weights(graph)
+    corrected = {weight.name.rpartition(".")[0] for weight in weights if weight.is_adapter}
+
+    def method(weight: Weight) -> str:
+        if weight.is_float:
+            return "none"
+        ran = {
+            "awq": weight.consumer.get_friendly_name() in scaled,
+            "scale_estimation": recipe.scale_estimation and weight.bits < 8,
+            "gptq": recipe.gptq and weight.bits < 8,
+            "lora_correction": weight.name in corrected,
+        }
+        return "+".join(["nncf", *(name for name in NNCF_ALGORITHMS if ran[name])])
+
+    return [
+        Layer(name=weight.name, precision=weight.precision, group_size=weight.group_size, method=method(weight))
+        for weight in weights
+        if not weight.is_adapter
+    ]

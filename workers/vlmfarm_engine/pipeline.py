@@ -1,0 +1,46 @@
+"""The engine's entry point. It loads no model library until it knows that there is work to do."""
+
+from pathlib import Path
+
+from vlmfarm_core.manifest import MANIFEST_NAME, Manifest
+from vlmfarm_core.progress import Listener, Resolved
+from vlmfarm_core.request import EngineRequest
+from vlmfarm_engine.cache import Cache, content_key
+from vlmfarm_engine.exporter import Exporter
+from vlmfarm_engine.failures import machine_failures_named
+from vlmfarm_engine.families import supported_config
+from vlmfarm_engine.fetch import resolve_model
+from vlmfarm_engine.fingerprint import fingerprint
+from vlmfarm_engine.output import check_out_dir, copy_bundle
+from vlmfarm_engine.process import keep_freed_memory, usable_cores
+from vlmfarm_engine.samples import select_samples
+from vlmfarm_engine.tracker import Tracker
+from vlmfarm_engine.version import engine_version
+
+
+def run(request: EngineRequest, listener: Listener) -> Manifest:
+    """Writes `request.out_dir` if every check passes, and raises `VlmfarmError` if not."""
+    tracker = Tracker(listener)
+    check_out_dir(request.out_dir)
+    with machine_failures_named(), Cache(request.cache_dir, request.cache_limit) as cache:
+        tracker.enter("fetch", "Finding the model and the samples")
+        model = resolve_model(request, cache)
+        supported_config(model.configs())
+        selection = select_samples(request, cache)
+        for notice in selection.notices:
+            tracker.notice(notice)
+        key = fingerprint(request.spec, model, selection)
+        listener(Resolved(fingerprint=key))
+
+        def build(bundle: Path) -> None:
+            keep_freed_memory()
+            model_key = content_key(engine_version(), model.digest)
+            with Exporter(in_child=usable_cores() > 1 and not cache.find("exports", model_key)) as exporter:
+                from vlmfarm_engine.job import Job
+
+                Job(request, model, model_key, selection, cache, tracker).build(bundle, exporter)
+
+        bundle = cache.entry("bundles", key, build)
+        tracker.enter("publish", "Writing the bundle")
+        copy_bundle(bundle, request.out_dir)
+    return Manifest.model_validate_json((request.out_dir / MANIFEST_NAME).read_bytes())

@@ -1,0 +1,33 @@
+"""Settings of the whole process."""
+
+import ctypes
+import os
+import sys
+from typing import TextIO
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def usable_cores() -> int:
+    """Cores within the affinity mask and the cgroup's quota. `OMP_NUM_THREADS` lowers the count."""
+    from joblib import cpu_count  # It imports NumPy, which a repeated request has no use for.
+
+    cores = int(cpu_count(only_physical_cores=True))
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return min(cores, int(asked)) if asked.isdigit() and int(asked) else cores
+
+
+def claim_stdout() -> TextIO:
+    """The real standard output, for our own lines. Whatever libraries print goes to standard error from now on."""
+    own = os.fdopen(os.dup(sys.stdout.fileno()), "w", encoding="utf-8")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    return own
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands each freed tensor back to the kernel, and the next one pays a fault for every page."""
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

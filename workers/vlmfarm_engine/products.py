@@ -1,0 +1,56 @@
+"""The large matrix products: in float32, or on bf16 operands with float32 sums."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+from torch import Tensor
+
+# A float32 copy of this many weights stays in the last-level cache.
+_TILE = 4 * 2**20
+
+_in_bf16 = ContextVar("in_bf16", default=False)
+
+
+@contextmanager
+def bf16_products(enabled: bool) -> Iterator[None]:
+    """Holds for this thread only."""
+    token = _in_bf16.set(enabled)
+    try:
+        yield
+    finally:
+        _in_bf16.reset(token)
+
+
+def in_bf16() -> bool:
+    return _in_bf16.get()
+
+
+def product(left: Tensor, right: Tensor, add_to: Tensor | None = None) -> Tensor:
+    """`left @ right` in float32, added in place to `add_to` if that is given."""
+    if not in_bf16():
+        return _multiply(left, right, add_to)
+    # A product of bf16 tensors would round its sums, which a Hessian cannot bear. oneDNN's reduced mode does not.
+    # Rounding here first makes a CPU that ignores the mode give the same result as one that has it.
+    settings = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, settings.fp32_precision = settings.fp32_precision, "bf16"
+    try:
+        return _multiply(left.bfloat16(), right.bfloat16(), add_to)
+    finally:
+        settings.fp32_precision = before
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A linear layer in float32 whose weight stays in its stored type, and so in its file."""
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    tiles = [product(rows, tile.T) for tile in weight.split(max(1, _TILE // weight.shape[1]))]
+    outputs = tiles[0] if len(tiles) == 1 else torch.cat(tiles, dim=1)
+    if bias is not None:
+        outputs += bias
+    return outputs.view(*inputs.shape[:-1], -1)
+
+
+def _multiply(left: Tensor, right: Tensor, add_to: Tensor | None) -> Tensor:
+    left, right = left.float(), right.float()
+    return left @ right if add_to is None else add_to.addmm_(left, right)
