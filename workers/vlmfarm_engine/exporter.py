@@ -11,7 +11,7 @@ from typing import Self
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_engine.failures import machine_failures_named
-from vlmfarm_engine.process import claim_stdout, keep_freed_memory
+from vlmfarm_engine.process import claim_stdout, keep_freed_memory, quick_imports
 
 
 class Exporter:
@@ -85,7 +85,8 @@ def _serve() -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     keep_freed_memory()
-    import vlmfarm_engine.export  # noqa: F401
+    with quick_imports():
+        import vlmfarm_engine.export  # noqa: F401
 
     while True:
         failure = None

@@ -12,7 +12,7 @@ from vlmfarm_engine.families import supported_config
 from vlmfarm_engine.fetch import resolve_model
 from vlmfarm_engine.fingerprint import fingerprint
 from vlmfarm_engine.output import check_out_dir, copy_bundle
-from vlmfarm_engine.process import keep_freed_memory, usable_cores
+from vlmfarm_engine.process import keep_freed_memory, quick_imports, usable_cores
 from vlmfarm_engine.samples import select_samples
 from vlmfarm_engine.tracker import Tracker
 from vlmfarm_engine.version import engine_version
@@ -36,7 +36,8 @@ def run(request: EngineRequest, listener: Listener) -> Manifest:
             keep_freed_memory()
             model_key = content_key(engine_version(), model.digest)
             with Exporter(in_child=usable_cores() > 1 and not cache.find("exports", model_key)) as exporter:
-                from vlmfarm_engine.job import Job
+                with quick_imports():
+                    from vlmfarm_engine.job import Job
 
                 Job(request, model, model_key, selection, cache, tracker).build(bundle, exporter)
 

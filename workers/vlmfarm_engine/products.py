@@ -9,6 +9,8 @@ from torch import Tensor
 
 # A float32 copy of this many weights stays in the last-level cache.
 _TILE = 4 * 2**20
+# Up to here, as in decoding, MKL is twice as fast with the weight on the left.
+_FEW_ROWS = 128
 
 _in_bf16 = ContextVar("in_bf16", default=False)
 
@@ -44,8 +46,13 @@ def product(left: Tensor, right: Tensor, add_to: Tensor | None = None) -> Tensor
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A linear layer in float32 whose weight stays in its stored type, and so in its file."""
     rows = inputs.reshape(-1, inputs.shape[-1])
-    tiles = [product(rows, tile.T) for tile in weight.split(max(1, _TILE // weight.shape[1]))]
-    outputs = tiles[0] if len(tiles) == 1 else torch.cat(tiles, dim=1)
+    tiles = weight.split(max(1, _TILE // weight.shape[1]))
+    if len(rows) <= _FEW_ROWS:
+        outputs = torch.cat([product(tile, rows.T) for tile in tiles]).T.contiguous()
+    elif len(tiles) == 1:
+        outputs = product(rows, weight.T)
+    else:
+        outputs = torch.cat([product(rows, tile.T) for tile in tiles], dim=1)
     if bias is not None:
         outputs += bias
     return outputs.view(*inputs.shape[:-1], -1)
