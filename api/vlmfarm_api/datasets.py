@@ -10,10 +10,13 @@ from pydantic import BaseModel, Field
 from starlette.requests import ClientDisconnect
 
 from vlmfarm_api.access import Farm, Submitter
+from vlmfarm_core.errors import VlmfarmError
+from vlmfarm_core.spec import CompressionSpec
 from vlmfarm_storage.layout import UPLOADS
 from vlmfarm_storage.objects import ObjectStore
 from vlmfarm_storage.objects.folder import disk_errors
 from vlmfarm_storage.sources import archive
+from vlmfarm_storage.sources.access import UPLOAD_ID
 
 router = APIRouter(prefix="/datasets", tags=["datasets"])
 _BODY = {"required": True, "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
@@ -37,6 +40,18 @@ async def upload_dataset(
         with NamedTemporaryFile(dir=folder) as file:
             await _receive(request, file)
             return await run_in_threadpool(_store, Path(file.name), farm.store)
+
+
+def check_uploads(spec: CompressionSpec, store: ObjectStore) -> None:
+    """A store that is away refuses no job: the engine looks again."""
+    for name in filter(UPLOAD_ID.fullmatch, (spec.quantization.dataset, spec.quality.dataset or "")):
+        try:
+            store.check()
+            if store.exists(f"{UPLOADS}/{name}"):
+                continue
+        except VlmfarmError:
+            return
+        raise archive.not_uploaded(name)
 
 
 async def _receive(request: Request, file: IO[bytes]) -> None:

@@ -6,11 +6,13 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Query, Response
 
 from vlmfarm_api.access import CAN_READ, Admin, Caller, Farm, Submitter
+from vlmfarm_api.datasets import check_uploads
 from vlmfarm_api.json_route import JsonRoute
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.jobs import Job, Page, Placement, Status
+from vlmfarm_core.registries import Delivery
 from vlmfarm_core.spec import JobSpec
-from vlmfarm_storage.records import jobs, views, workers
+from vlmfarm_storage.records import deliveries, jobs, views, workers
 from vlmfarm_storage.sources import check_spec
 from vlmfarm_workers.estimate import estimate_job
 from vlmfarm_workers.reconciler import Reconciler
@@ -29,6 +31,7 @@ def submit_job(
 ) -> Job:
     """Queues a job. The same `Idempotency-Key` again replays the first answer, or gives 422 for another body."""
     check_spec(spec, farm.settings.source_roots)
+    check_uploads(spec, farm.store)
     job = jobs.submit(farm.database, farm.settings, spec, caller.name, idempotency_key)
     farm.broker.announce_work()
     response.headers["Location"] = f"/jobs/{job.id}"
@@ -81,6 +84,13 @@ def retry_job(job_id: str, farm: Farm, caller: Submitter, response: Response) ->
     farm.broker.announce_work()
     response.headers["Location"] = f"/jobs/{job.id}"
     return job
+
+
+@router.post("/{job_id}/deliveries/{delivery_id}/replay", status_code=202)
+def replay_delivery(job_id: str, delivery_id: str, farm: Farm, caller: Submitter) -> Delivery:
+    """Sends a webhook again under the same id, or makes sure again that MLflow has the version."""
+    _require_own(views.get_job(farm.database, job_id), caller)
+    return deliveries.replay(farm.database, job_id, delivery_id)
 
 
 @router.delete("/{job_id}", status_code=204)

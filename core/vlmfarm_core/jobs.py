@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, JsonValue
 from vlmfarm_core.errors import ErrorCode
 from vlmfarm_core.manifest import Manifest
 from vlmfarm_core.progress import Stage
+from vlmfarm_core.registries import Delivery
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 EventKind = Literal["queued", "started", "progress", "notice", "requeued", "succeeded", "failed", "cancelled"]
@@ -68,6 +69,7 @@ class Job(BaseModel):
     estimate: Estimate | None
     error: JobError | None
     result: JobResult | None
+    deliveries: list[Delivery] | None = Field(None, description="To webhooks and MLflow. Null in lists of jobs.")
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None

@@ -7,13 +7,10 @@ from urllib.parse import quote
 
 import platformdirs
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, ValidationError
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
-
-
-def _split_at_commas(value: object) -> object:
-    return [item.strip() for item in value.split(",") if item.strip()] if isinstance(value, str) else value
+from vlmfarm_core.registry_settings import Commas, RegistrySettings
 
 
 def _absolute(path: Path) -> Path:
@@ -29,10 +26,9 @@ def _sqlite_url(settings: dict[str, Any], name: str) -> str:
 
 
 Location = Annotated[str, AfterValidator(_location)]
-Commas = BeforeValidator(_split_at_commas)
 
 
-class Settings(BaseSettings):
+class Settings(RegistrySettings, BaseSettings):
     model_config = SettingsConfigDict(env_prefix="VLMFARM_", env_ignore_empty=True, hide_input_in_errors=True)
 
     # Where things are
@@ -65,7 +61,11 @@ class Settings(BaseSettings):
     # A worker
     worker_slots: int | None = Field(None, ge=1)
     worker_memory: ByteSize | None = None
-    engine_command: list[str] = [sys.executable, "-m", "vlmfarm_engine"]
+    engine_command: list[str] = [
+        sys.executable,
+        "-m",
+        "vlmfarm_engine",
+    ]
 
     log_format: Literal["json", "text"] = "json"
 
@@ -82,9 +82,11 @@ def load_settings(**overrides: Any) -> Settings:
     """The environment's settings, under any override that is not None. A bad value is an error that names it."""
     try:
         return Settings(**{name: value for name, value in overrides.items() if value is not None})
+    except SettingsError as error:
+        raise VlmfarmError(ErrorCode.INVALID_REQUEST, f"A VLMFARM_* variable is not JSON: {error}") from None
     except ValidationError as error:
         causes = [
-            f"VLMFARM_{str(fault['loc'][0]).upper()}: {fault['msg']}"
+            ": ".join([f"VLMFARM_{str(fault['loc'][0]).upper()}", *map(str, fault["loc"][1:]), fault["msg"]])
             for fault in error.errors()
             if fault["type"] != "default_factory_not_called"
         ]

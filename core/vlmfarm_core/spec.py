@@ -120,6 +120,9 @@ class CompressionSpec(Strict):
 
 class JobSpec(CompressionSpec):
     name: str | None = Field(None, min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]*$")
+    parent: str | None = Field(
+        None, max_length=1024, pattern=r"^[^\x00-\x1f]+$", description="The source's entry in a registry, for lineage."
+    )
     priority: int = Field(0, ge=-100, le=100, description="Higher runs first.")
     deadline_seconds: int | None = Field(None, ge=1, le=365 * 24 * 3600, description="Counted from submission.")
     metadata: Metadata = Field(default_factory=dict)

@@ -1,6 +1,6 @@
 """Transactions on PostgreSQL or SQLite."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,8 @@ _MIGRATION_LOCK = 0x766C6D66
 class Database:
     """An outage is raised as a VlmfarmError with the code `storage_unavailable`."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, delivery_targets: Sequence[str] = ()) -> None:
+        self._info = {"delivery_targets": delivery_targets}  # who is told when a transaction ends a job
         address = _parse(url)
         self.file = Path(address.database or "") if address.get_backend_name() == "sqlite" else None
         self.engine = _sqlite_engine(address, self.file) if self.file else _postgresql_engine(address)
@@ -29,7 +30,7 @@ class Database:
     @contextmanager
     def read(self) -> Iterator[Session]:
         try:
-            with Session(self.engine, expire_on_commit=False) as session:
+            with Session(self.engine, expire_on_commit=False, info=self._info) as session:
                 yield session
         except (OperationalError, InterfaceError, InternalError, PoolTimeoutError) as error:
             cause = str(error.orig if isinstance(error, DBAPIError) else error).partition("\n")[0]

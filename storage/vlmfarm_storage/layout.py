@@ -1,10 +1,11 @@
 """Where things are in the store."""
 
+BUNDLES = "bundles"
 UPLOADS = "datasets"
 
 
 def bundle_prefix(job_id: str, attempt: int) -> str:
-    return f"bundles/{job_id}-{attempt}"
+    return f"{BUNDLES}/{job_id}-{attempt}"
 
 
 def progress_prefix(job_id: str) -> str:

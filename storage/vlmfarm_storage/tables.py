@@ -3,11 +3,12 @@
 from datetime import datetime
 from typing import Any, ClassVar
 
-from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, Integer, MetaData, Text
+from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, Integer, MetaData, Text, UniqueConstraint
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from vlmfarm_core.jobs import EventKind, Scope, Status
 from vlmfarm_core.progress import Stage
+from vlmfarm_core.registries import DeliveryStatus
 from vlmfarm_storage.clock import UtcTime, now
 
 _SERIAL = BigInteger().with_variant(Integer, "sqlite")
@@ -149,6 +150,44 @@ class SweepRow(Base):
     job_id: Mapped[str]
     prefix: Mapped[str]
     due_at: Mapped[datetime] = mapped_column(index=True)
+
+
+class ModelRow(Base):
+    """An entry of the feed. It outlives its result, so that no position or version is given twice."""
+
+    __tablename__ = "models"
+    __table_args__ = (UniqueConstraint("name", "version"), UniqueConstraint("result_id", "name"))
+
+    position: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    name: Mapped[str]
+    version: Mapped[int]
+    result_id: Mapped[str | None] = mapped_column(ForeignKey("results.id", ondelete="SET NULL"))
+    job_id: Mapped[str]
+    parent: Mapped[str | None]
+    created_at: Mapped[datetime] = mapped_column(default=now())
+
+
+class DeliveryRow(Base):
+    """What a webhook or a registry is to be told."""
+
+    __tablename__ = "deliveries"
+    __table_args__ = (Index(None, "target", "status", "due_at"), Index(None, "lane", "status", "number"))
+
+    number: Mapped[int] = mapped_column(_SERIAL, primary_key=True)
+    id: Mapped[str] = mapped_column(unique=True)
+    job_id: Mapped[str] = _job_key(index=True)
+    target: Mapped[str]
+    event: Mapped[str]
+    body: Mapped[str]
+    lane: Mapped[str | None]
+    """Those of one lane go one at a time, in order."""
+    status: Mapped[DeliveryStatus] = mapped_column(Text, default="pending")
+    attempts: Mapped[int] = mapped_column(default=0)
+    claim: Mapped[str | None]
+    """New for each try, so it fences off every earlier one."""
+    detail: Mapped[str] = mapped_column(default="")
+    due_at: Mapped[datetime] = mapped_column(default=now())
+    delivered_at: Mapped[datetime | None]
 
 
 class WorkerRow(Base):

@@ -16,7 +16,7 @@ from vlmfarm_core.progress import EngineEvent
 
 _EVENT: TypeAdapter[EngineEvent] = TypeAdapter(EngineEvent)
 _LONGEST_LINE = 256 * 1024
-_FARM_SECRET = re.compile(r"VLMFARM_(DATABASE_URL|BROKER_URL|.*TOKEN|.*SECRET.*)", re.IGNORECASE)
+_FARM_SECRET = re.compile(r"VLMFARM_((DATABASE|BROKER|MLFLOW|WEBHOOK)_URLS?|.*TOKEN|.*SECRET.*)", re.IGNORECASE)
 # It leads the group and waits on a pipe from the worker, which the kernel closes however the worker ends.
 _WATCHDOG = ("/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -KILL 0")
 

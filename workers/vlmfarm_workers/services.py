@@ -16,7 +16,7 @@ class Services:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.database = Database(settings.database_url)
+        self.database = Database(settings.database_url, settings.delivery_targets)
         self.store = open_store(settings.store_url, settings.store_public_endpoint)
         self.broker = Broker(settings)
 

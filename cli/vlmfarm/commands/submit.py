@@ -27,6 +27,7 @@ def submit(
     ] = None,
     wait: Wait = False,
     name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="A name for the job.")] = None,
+    parent: Annotated[str | None, typer.Option(metavar="URI", help="The model's entry in a registry.")] = None,
     priority: Annotated[int | None, typer.Option(metavar="N", help="-100 to 100. Higher runs first.")] = None,
     deadline_seconds: Annotated[int | None, typer.Option(metavar="N", help="Fail unless done by then.")] = None,
     metadata: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Repeat it for several.")] = None,
@@ -49,7 +50,7 @@ def submit(
     models = [model for model in (source, options.get("model")) if model is not None]
     if len(models) > 1 or not (models or file):
         raise typer.BadParameter("give one MODEL, or --file.")
-    options |= {"model": next(iter(models), None), "name": name, "priority": priority}
+    options |= {"model": next(iter(models), None), "name": name, "parent": parent, "priority": priority}
     options |= {"deadline_seconds": deadline_seconds, "metadata": _pairs(metadata) if metadata else None}
     bodies = read_batch(file, options) if file else [options]
 

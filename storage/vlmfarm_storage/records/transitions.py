@@ -8,9 +8,10 @@ from sqlalchemy.orm import Session
 from vlmfarm_core.errors import ErrorCode
 from vlmfarm_core.jobs import EventKind, JobError, Status
 from vlmfarm_core.redaction import redact
+from vlmfarm_core.registries import PublishedModel
 from vlmfarm_storage.clock import now
 from vlmfarm_storage.layout import bundle_prefix, progress_prefix
-from vlmfarm_storage.records import counters, sweeps
+from vlmfarm_storage.records import counters, deliveries, models, sweeps
 from vlmfarm_storage.tables import AttemptRow, EventRow, JobRow, ResultRow
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ def requeue(session: Session, job: JobRow, outcome: str, message: str, delay: fl
 def succeed(session: Session, job: JobRow, result: ResultRow) -> None:
     job.result_id, job.stage, job.progress = result.id, "publish", 1
     _close_attempt(session, job, "succeeded", keep_files=result.prefix == bundle_prefix(job.id, job.attempt))
-    _end(session, job, "succeeded", result.uri)
+    _end(session, job, "succeeded", result.uri, models.add_to_feed(session, job, result))
 
 
 def fail(session: Session, job: JobRow, code: ErrorCode, message: str) -> None:
@@ -73,10 +74,11 @@ def _close_attempt(session: Session, job: JobRow, outcome: str, keep_files: bool
         sweeps.schedule(session, job.id, bundle_prefix(job.id, job.attempt))
 
 
-def _end(session: Session, job: JobRow, status: Status, message: str) -> None:
+def _end(session: Session, job: JobRow, status: Status, message: str, model: PublishedModel | None = None) -> None:
     """Every job ends here, in the transaction that decides how."""
     assert status != "running"
     job.status, job.message, job.finished_at = status, "", now()
     if job.attempt:
         sweeps.schedule(session, job.id, progress_prefix(job.id))
     add_event(session, job, status, message)
+    deliveries.owe(session, job, model)

@@ -11,6 +11,7 @@ from vlmfarm_core.jobs import Job, JobEvent, JobResult, Page, QueueSummary, Stat
 from vlmfarm_core.manifest import Manifest
 from vlmfarm_storage.clock import now
 from vlmfarm_storage.database import Database
+from vlmfarm_storage.records import deliveries
 from vlmfarm_storage.records.workers import live_rooms, why_none_fits
 from vlmfarm_storage.tables import EventRow, JobRow, LogRow, ResultRow
 
@@ -26,7 +27,9 @@ def find_job(session: Session, job_id: str, lock: bool = False) -> JobRow:
 
 def describe(session: Session, job: JobRow) -> Job:
     result = session.get(ResultRow, job.result_id) if job.result_id else None
-    return _job(job, result, live_rooms(session) if job.status == "queued" else [], with_manifest=True)
+    shown = _job(job, result, live_rooms(session) if job.status == "queued" else [], with_manifest=True)
+    shown.deliveries = deliveries.of_job(session, job.id)
+    return shown
 
 
 def get_job(database: Database, job_id: str) -> Job:

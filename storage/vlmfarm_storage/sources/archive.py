@@ -51,6 +51,10 @@ def unpack(archive: Path, folder: Path) -> None:
             file.writelines(chunks)
 
 
+def not_uploaded(upload: str) -> VlmfarmError:
+    return VlmfarmError(ErrorCode.INVALID_DATASET, f"No sample set was uploaded under the id {upload}.")
+
+
 def too_large() -> VlmfarmError:
     return _refusal(f"is larger than the limit of {MAX_ARCHIVE_BYTES // 2**30} GiB, packed or unpacked")
 

@@ -16,7 +16,7 @@ from vlmfarm_engine.samples.layout import find_tables
 from vlmfarm_engine.samples.tables import TABLE_SUFFIXES
 from vlmfarm_storage.objects import open_store
 from vlmfarm_storage.sources import Source, check_dataset, open_source
-from vlmfarm_storage.sources.archive import unpack
+from vlmfarm_storage.sources.archive import not_uploaded, unpack
 from vlmfarm_storage.sources.folder import FolderSource
 
 _TEXTVQA = "lmms-lab/textvqa"
@@ -57,7 +57,7 @@ def _open(name: str, request: EngineRequest, cache: Cache) -> tuple[Source, list
 def _unpack_upload(upload: str, uploads_url: str | None, folder: Path) -> None:
     store = open_store(uploads_url) if uploads_url else None
     if store is None or not store.exists(upload):
-        raise VlmfarmError(ErrorCode.INVALID_DATASET, f"No sample set was uploaded under the id {upload}.")
+        raise not_uploaded(upload)
     with TemporaryDirectory(dir=folder) as scratch:
         store.get_file(upload, Path(scratch, "archive"))
         unpack(Path(scratch, "archive"), folder)

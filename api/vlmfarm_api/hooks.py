@@ -1,0 +1,72 @@
+"""Webhooks that registries send us. Their signature stands in for a token."""
+
+import hmac
+import logging
+import time
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Request, Response
+from pydantic import BaseModel, JsonValue, ValidationError
+
+from vlmfarm_api.access import Farm
+from vlmfarm_api.json_route import JsonRoute
+from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_core.jobs import Job
+from vlmfarm_storage.layout import BUNDLES
+from vlmfarm_storage.records import jobs
+from vlmfarm_storage.sources import check_spec
+from vlmfarm_workers.registries.mlflow_rules import ModelVersion, job_for
+from vlmfarm_workers.registries.webhook import signature
+
+log = logging.getLogger(__name__)
+router = APIRouter(prefix="/hooks", tags=["registries"], route_class=JsonRoute)
+_TOLERANCE_SECONDS = 300
+# No token can have this name, so none shares these idempotency keys.
+_SENDER = "registry:mlflow"
+
+
+class _Event(BaseModel):
+    entity: str
+    action: str
+    data: dict[str, JsonValue]
+
+
+async def _signed_body(request: Request, farm: Farm) -> bytes:
+    if not (secret := farm.settings.mlflow_webhook_secret):
+        raise VlmfarmError(ErrorCode.NOT_FOUND, "MLflow's webhook is off: VLMFARM_MLFLOW_WEBHOOK_SECRET is not set.")
+    body = await request.body()
+    delivery, sent, given = (
+        request.headers.get(f"x-mlflow-{h}", "") for h in ("delivery-id", "timestamp", "signature")
+    )
+    if not hmac.compare_digest(given.encode(), signature(secret.encode(), delivery, sent, body).encode()):
+        raise VlmfarmError(ErrorCode.UNAUTHORIZED, "X-MLflow-Signature does not match VLMFARM_MLFLOW_WEBHOOK_SECRET.")
+    if not sent.isdecimal() or abs(time.time() - float(sent)) > _TOLERANCE_SECONDS:
+        raise VlmfarmError(ErrorCode.UNAUTHORIZED, f"X-MLflow-Timestamp is more than {_TOLERANCE_SECONDS} s from now.")
+    return body
+
+
+@router.post("/mlflow", status_code=202, response_model=Job, responses={204: {"description": "It calls for no job."}})
+def receive_mlflow_event(body: Annotated[bytes, Depends(_signed_body)], farm: Farm) -> Job | Response:
+    """Makes one job of a `model_version.created` event that a rule matches, however often it is sent."""
+    try:
+        version = _new_version(body)
+        if version is None or (spec := job_for(version, farm.settings, farm.store.uri(BUNDLES))) is None:
+            return Response(status_code=204)
+        check_spec(spec, farm.settings.source_roots)
+        job = jobs.submit(farm.database, farm.settings, spec, _SENDER, version.address)
+    except VlmfarmError as error:
+        log.warning("MLflow's webhook made no job: %s", error)  # MLflow shows our answer to nobody
+        raise
+    farm.broker.announce_work()
+    return job
+
+
+def _new_version(body: bytes) -> ModelVersion | None:
+    try:
+        event = _Event.model_validate_json(body)
+        is_new_version = (event.entity, event.action) == ("model_version", "created")
+        return ModelVersion.model_validate(event.data) if is_new_version else None
+    except ValidationError as error:
+        fault = error.errors()[0]
+        message = f"The body is not an MLflow event: {'.'.join(map(str, fault['loc']))}: {fault['msg']}"
+        raise VlmfarmError(ErrorCode.INVALID_REQUEST, message) from error

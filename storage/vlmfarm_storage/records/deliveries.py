@@ -1,0 +1,99 @@
+"""The outbox. The transaction that ends a job records who must be told; telling them comes later, and may fail."""
+
+import uuid
+from dataclasses import dataclass
+
+from sqlalchemy import exists, select, update
+from sqlalchemy.orm import Session, aliased
+
+from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_core.registries import Announcement, Delivery, DeliveryStatus, JobEnd, PublishedModel
+from vlmfarm_core.registry_settings import MLFLOW
+from vlmfarm_storage.clock import now
+from vlmfarm_storage.database import Database
+from vlmfarm_storage.tables import DeliveryRow, JobRow
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The right to try a delivery, until `due_at` passes and someone else takes it."""
+
+    delivery_id: str
+    token: str
+    job_id: str
+    attempt: int
+    body: str
+
+
+def owe(session: Session, job: JobRow, model: PublishedModel | None) -> None:
+    targets = [target for target in session.info["delivery_targets"] if model or target != MLFLOW]
+    if not targets:
+        return
+    fields = {name: getattr(job, name) for name in ("id", "name", "model", "status", "attempt", "error")}
+    end = JobEnd(**fields, parent=job.spec.get("parent"), metadata=job.spec.get("metadata", {}), result=model)
+    announcement = Announcement(
+        type=f"job.{job.status}", timestamp=session.execute(select(now())).scalar_one(), data=end
+    )
+    for target in targets:
+        row = DeliveryRow(id=f"msg_{uuid.uuid4().hex}", job_id=job.id, target=target, event=announcement.type)
+        row.body = announcement.model_dump_json()
+        row.lane = model.name if model and target == MLFLOW else None
+        session.add(row)
+
+
+def claim(database: Database, target: str, lease_seconds: float) -> Claim | None:
+    earlier = aliased(DeliveryRow)
+    waits_its_turn = exists().where(
+        earlier.target == target,
+        earlier.status == "pending",
+        earlier.lane == DeliveryRow.lane,
+        earlier.number < DeliveryRow.number,
+    )
+    due = select(DeliveryRow).filter_by(target=target, status="pending").where(DeliveryRow.due_at <= now())
+    due = due.where(~waits_its_turn).order_by(DeliveryRow.due_at, DeliveryRow.number).limit(1)
+    with database.read() as session:  # mostly there is nothing, and SQLite's writers need not wait to learn that
+        if session.scalar(due) is None:
+            return None
+    with database.write() as session:
+        if (row := session.scalar(due.with_for_update(skip_locked=True, of=DeliveryRow))) is None:
+            return None
+        row.claim, row.attempts, row.due_at = (token := uuid.uuid4().hex), row.attempts + 1, now(lease_seconds)
+        return Claim(row.id, token, row.job_id, row.attempts, row.body)
+
+
+def renew(database: Database, held: Claim, lease_seconds: float) -> bool:
+    """Whether the claim still stands."""
+    return _change(database, held, due_at=now(lease_seconds))
+
+
+def settle(database: Database, held: Claim, status: DeliveryStatus, detail: str, retry_seconds: float = 0) -> None:
+    delivered = {"delivered_at": now()} if status == "delivered" else {}
+    _change(database, held, status=status, detail=detail, due_at=now(retry_seconds), claim=None, **delivered)
+
+
+def replay(database: Database, job_id: str, delivery_id: str) -> Delivery:
+    """Makes a delivery due now, with all its attempts. One that is being tried is left to that try."""
+    with database.write() as session:
+        wanted = select(DeliveryRow).filter_by(id=delivery_id, job_id=job_id).with_for_update()
+        if not delivery_id.isprintable() or (row := session.scalar(wanted)) is None:
+            raise VlmfarmError(ErrorCode.NOT_FOUND, f"The job has no delivery {delivery_id!r}.")
+        if row.claim is None:
+            row.status, row.attempts, row.due_at = "pending", 0, now()
+            session.flush()
+        return _shown(row)
+
+
+def of_job(session: Session, job_id: str) -> list[Delivery]:
+    rows = session.scalars(select(DeliveryRow).filter_by(job_id=job_id).order_by(DeliveryRow.number))
+    return [_shown(row) for row in rows]
+
+
+def _change(database: Database, held: Claim, **values: object) -> bool:
+    with database.write() as session:
+        change = update(DeliveryRow).filter_by(id=held.delivery_id, claim=held.token).values(values)
+        return session.scalar(change.returning(DeliveryRow.id)) is not None
+
+
+def _shown(row: DeliveryRow) -> Delivery:
+    fields = {name: getattr(row, name) for name in Delivery.model_fields if name != "next_try_at"}
+    return Delivery(**fields, next_try_at=row.due_at if row.status == "pending" else None)

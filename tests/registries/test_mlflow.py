@@ -1,0 +1,164 @@
+"""Against a real MLflow server."""
+
+import json
+import time
+
+import pytest
+
+from tests.support.farm import Farm, kill
+from tests.support.ledger import Ledger
+from tests.support.programs import program_or_skip
+from tests.support.registries import Gateway, Mlflow, deliveries, replay
+from tests.support.services import wait_until
+from vlmfarm_workers.registries.webhook import signature
+
+SECRET = "a secret that MLflow shares"
+
+
+@pytest.fixture(scope="module")
+def mlflow():
+    with Mlflow(program_or_skip("mlflow", "mlflow")) as server:
+        yield server
+
+
+@pytest.fixture
+def gateway(mlflow):
+    with Gateway(mlflow) as gateway:
+        yield gateway
+
+
+def aliased(mlflow, name):
+    return mlflow.call("GET", "registered-models/alias", name=name, alias="candidate")["model_version"]["version"]
+
+
+def test_each_result_is_one_tagged_version_and_the_alias_only_moves_on(tmp_path, mlflow, s3_url):
+    name, registered = 'team/it\'s: "new"', 'team-it\'s- "new"'
+    with Ledger(tmp_path, store_url=s3_url, mlflow_url=mlflow.url, mlflow_alias="candidate") as ledger:
+        first, second = ledger.succeed(name=name), ledger.succeed(name=name)
+        shared, failed = ledger.succeed(first, name=name), ledger.fail(name=name)
+        ledger.deliver()
+        replay(ledger, first, ledger.job(first)["deliveries"][0])
+        ledger.deliver()
+        details = [
+            [each["detail"] for each in ledger.job(job)["deliveries"]] for job in (first, second, shared, failed)
+        ]
+        uri = ledger.job(first)["result"]["uri"]
+    assert details == [[f"models:/{registered}/{number}"] for number in (1, 2, 1)] + [[]]
+    one, _ = mlflow.versions(registered)
+    assert one["source"] == uri
+    tags = {"job": first, "source": "org/tiny", "revision": "0", "family": "quick", "kl": "0.04", "top1": "0.9"}
+    assert {key: one["tags"][f"vlmfarm.{key}"] for key in tags} == tags
+    assert aliased(mlflow, registered) == "2"
+
+
+def test_after_an_outage_versions_arrive_once_and_in_order(tmp_path, mlflow, gateway):
+    with Ledger(tmp_path, mlflow_url=gateway.url, retry_seconds=100) as ledger:
+        gateway.is_down = True
+        first = ledger.succeed(name="outage")
+        ledger.deliver()
+        gateway.is_down = False
+        second = ledger.succeed(name="outage")
+        ledger.deliver()
+        job = ledger.job(first)
+        assert (job["status"], job["deliveries"][0]["status"], mlflow.versions("outage")) == (
+            "succeeded",
+            "pending",
+            [],
+        )
+        assert "HTTP 502" in job["deliveries"][0]["detail"]
+        replay(ledger, first, job["deliveries"][0])
+        ledger.deliver()
+    assert [version["tags"]["vlmfarm.job"] for version in mlflow.versions("outage")] == [first, second]
+
+
+def test_a_twin_from_a_late_request_is_removed(tmp_path, mlflow, gateway):
+    with Ledger(tmp_path, mlflow_url=gateway.url) as ledger:
+        tags = [{"key": "vlmfarm.result", "value": ledger.succeed(name="twin")}]
+        gateway.after_create = lambda: mlflow.register("twin", "s3://bucket/bundle/", tags=tags)
+        ledger.deliver()
+    assert [version["version"] for version in mlflow.versions("twin")] == ["1"]
+
+
+def test_a_new_version_becomes_one_job_and_one_child_even_if_the_farm_dies_registering_it(tmp_path, mlflow, gateway):
+    rules = [{"models": "*", "job": {"model": "{source}/model", "quantization": {"group_size": 64}}}]
+    settings = {"mlflow_url": gateway.url, "mlflow_rules": json.dumps(rules), "mlflow_webhook_secret": SECRET}
+    with Farm(tmp_path, lease_seconds=5, admin_token="t" * 16, mlflow_alias="candidate", **settings) as farm:
+        events = [{"entity": "MODEL_VERSION", "action": "CREATED"}]
+        hook = mlflow.call(
+            "POST", "webhooks", name="farm", url=f"{farm.url}/hooks/mlflow", secret=SECRET, events=events
+        )
+        experiment = mlflow.call("POST", "experiments/create", name="tuning", artifact_location=farm.sources.as_uri())
+        run = mlflow.call("POST", "runs/create", **experiment)["run"]["info"]["run_id"]
+        logged = farm.sources / run / "artifacts" / "tuned"
+        logged.mkdir(parents=True)
+        farm.model().folder.rename(logged / "model")
+
+        gateway.after_create = lambda: kill(farm.api)
+        mlflow.register("vlm", f"runs:/{run}/tuned", run_id=run)
+        wait_until(lambda: farm.api.poll() is not None, "the crash")
+        assert len(mlflow.versions("vlm-int4")) == 1
+        farm.start_api()
+
+        [job] = farm.get("/jobs")["items"]
+        [delivery] = deliveries(farm, job["id"])
+        assert (delivery["attempts"], delivery["detail"]) == (2, "models:/vlm-int4/1")
+        assert (job["model"], job["spec"]["quantization"]) == (str(logged / "model"), {"group_size": 64})
+        [child] = mlflow.versions("vlm-int4")
+        assert (child["tags"]["vlmfarm.parent"], aliased(mlflow, "vlm-int4")) == ("models:/vlm/1", "1")
+        assert farm.http.get(child["source"] + "manifest.json").json()["quality"]["kl"] == 0.04
+        assert len(farm.get("/jobs")["items"]) == 1
+        mlflow.call("DELETE", f"webhooks/{hook['webhook']['webhook_id']}")
+
+
+@pytest.fixture
+def inbound(tmp_path, mlflow):
+    rules = [{"models": "vlm-*", "job": {"name": "{name}.v{version}", "priority": 5}}, {"models": "*-vl"}]
+    settings = {"mlflow_url": mlflow.url, "mlflow_rules": rules, "mlflow_webhook_secret": SECRET}
+    places = {
+        "source_roots": ["s3://bucket/models", str(tmp_path)],
+        "mlflow_artifacts_destination": "s3://bucket/models",
+    }
+    with Ledger(tmp_path, **settings, **places) as ledger:
+        yield ledger
+
+
+def send(ledger, secret=SECRET, age=0, action="created", **changes):
+    data = {"name": "vlm-a", "version": "3", "source": "s3://bucket/models/a", "tags": {}} | changes
+    body = json.dumps({"entity": "model_version", "action": action, "data": data}).encode()
+    delivery, sent = str(time.time_ns()), str(int(time.time() - age))
+    signed = {"delivery-id": delivery, "timestamp": sent, "signature": signature(secret.encode(), delivery, sent, body)}
+    headers = {f"x-mlflow-{name}": value for name, value in signed.items()} | {"content-type": "application/json"}
+    return ledger.http.post("/hooks/mlflow", content=body, headers=headers)
+
+
+def test_a_name_and_version_key_the_job(inbound):
+    first, again, later = send(inbound).json(), send(inbound).json(), send(inbound, version="4").json()
+    assert first["id"] == again["id"] != later["id"]
+    assert (first["name"], first["priority"], first["spec"]["parent"]) == ("vlm-a.v3", 5, "models:/vlm-a/3")
+    proxied = send(inbound, name="{source}-vl", source="mlflow-artifacts:/1/run/artifacts/m/").json()
+    assert (proxied["name"], proxied["model"]) == ("{source}-vl-int4", "s3://bucket/models/1/run/artifacts/m")
+
+
+def test_a_version_that_points_at_another_is_followed(inbound, mlflow):
+    mlflow.register("original", "s3://bucket/models/original")
+    version = mlflow.register("vlm-copy", "models:/original/1")
+    answer = send(inbound, **{key: version[key] for key in ("name", "version", "source")})
+    assert answer.json()["model"] == "s3://bucket/models/original"
+
+
+def test_nothing_else_makes_a_job(inbound):
+    answers = [
+        (send(inbound, secret="another"), 401),
+        (send(inbound, age=400), 401),
+        (inbound.http.post("/hooks/mlflow", json={}), 401),
+        (send(inbound, action="deleted"), 204),
+        (send(inbound, name="unlisted"), 204),
+        (send(inbound, tags={"vlmfarm.result": "1"}), 204),
+        (send(inbound, source=inbound.services.store.uri("bundles/job-1")), 204),
+        (send(inbound, source="s3://bucket/private/a"), 422),
+        (send(inbound, source="https://host.invalid/a"), 422),
+        (send(inbound, name="vlm-" + "a" * 250), 422),
+        (send(inbound, version=None), 422),
+    ]
+    assert [answer.status_code for answer, _ in answers] == [status for _, status in answers]
+    assert inbound.http.get("/jobs").json()["items"] == []

@@ -1,0 +1,64 @@
+"""An API in this process, whose jobs a test ends by hand through the calls that a worker makes."""
+
+import json
+import tempfile
+from pathlib import Path
+
+from fastapi.testclient import TestClient
+
+from tests.support.quick_engine import write_bundle
+from vlmfarm_api.app import create_app
+from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_core.settings import load_settings
+from vlmfarm_storage.layout import bundle_prefix
+from vlmfarm_storage.records import attempts, waiting
+from vlmfarm_workers.publishing import upload_bundle
+from vlmfarm_workers.registries.courier import Courier
+from vlmfarm_workers.services import Services
+
+
+class Ledger:
+    def __init__(self, folder, **settings):
+        self.services = Services(load_settings(data_dir=folder, **{"retry_seconds": 0} | settings))
+        self.database, self.settings = self.services.database, self.services.settings
+        self.database.migrate()
+        self.http = TestClient(create_app(self.services), base_url="http://127.0.0.1")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.database.engine.dispose()
+
+    def job(self, job_id):
+        return self.http.get(f"/jobs/{job_id}").raise_for_status().json()
+
+    def start(self, **fields):
+        job_id = self.http.post("/jobs", json={"model": "org/tiny", **fields}).raise_for_status().json()["id"]
+        waiting.set_size(self.database, job_id, None)
+        return attempts.claim(self.database, self.settings, job_id, "worker", 2**40)
+
+    def publish(self, lease):
+        prefix, store = bundle_prefix(lease.job_id, lease.attempt), self.services.store
+        with tempfile.TemporaryDirectory() as folder:
+            write_bundle(Path(folder), "org/tiny", 100)
+            manifest = upload_bundle(Path(folder), store, prefix, 1, lambda: None)
+        attempts.publish(self.database, lease, manifest, store.uri(prefix), json.dumps(lease.spec))
+        return lease.job_id
+
+    def succeed(self, sharing=None, **fields):
+        lease = self.start(**fields)
+        if sharing is None:
+            return self.publish(lease)
+        assert attempts.share(self.database, lease, sharing)
+        return lease.job_id
+
+    def fail(self, **fields):
+        lease = self.start(**fields)
+        attempts.fail(self.database, self.settings, lease, VlmfarmError(ErrorCode.INVALID_MODEL, "It is cut off."), 0)
+        return lease.job_id
+
+    def deliver(self):
+        courier = Courier(self.services)
+        for target in self.settings.delivery_targets:
+            courier.deliver_due(target)
