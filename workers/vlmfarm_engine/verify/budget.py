@@ -8,8 +8,8 @@ from vlmfarm_engine.runtime.graphs import LANGUAGE_GRAPH
 from vlmfarm_engine.verify.weights import Weights
 
 # In floating-point operations. An AVX2 core does about 6e10 a second.
-_QUALITY = 1.8e12
-_OPTIONAL_CASES = 1.5e12
+_QUALITY = 3.8e12
+_SECOND_LONG_CASE = 1e11
 _CEILING_PER_CORE = 3e13
 
 _PATCHES = 1024  # Of a typical picture or tile.
@@ -39,8 +39,12 @@ class Budget:
         cost = 2 * self.per_picture + 3 * tokens * self.per_token
         return min(max(int(_QUALITY / cost), _LEAST_SAMPLES), _MOST_SAMPLES)
 
-    def affords_case(self, tokens: int, pictures: int, runs: int) -> bool:
-        return runs * (tokens * self.per_token + pictures * self.per_picture) <= _OPTIONAL_CASES
+    def long_cases(self, tokens: int) -> list[int]:
+        """How many pictures each long prompt has: one, unless a picture costs about as much as all the tokens."""
+        text = tokens * self.per_token
+        if text + self.per_picture <= _SECOND_LONG_CASE:
+            return [0, 1]
+        return [1] if self.frugal or self.per_picture < text / 2 else [0]
 
 
 def _operations(weights: list[Weight]) -> float:

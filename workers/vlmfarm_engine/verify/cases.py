@@ -9,17 +9,16 @@ from PIL.Image import Image
 
 from vlmfarm_engine.sample import Picture, Sample
 
-SHORT = Sample(["What is the capital of France?"])
+SHORT = Sample(("What is the capital of France?",))
 MEDIUM = Sample(
-    [
+    (
         "A small bakery opens at six. It sells bread, rolls and two kinds of cake. On weekdays most customers come "
         "before nine and buy bread, but on Saturdays they come later and the cake runs out by noon. The owner throws "
-        "away many rolls each evening and wants to waste less. What would you advise her to change, and why?"
-    ]
+        "away many rolls each evening and wants to waste less. What would you advise her to change, and why?",
+    )
 )
 LONG_TOKENS = 1000
 
-_PICTURE_QUESTION = "Describe this picture."
 _NOTES_QUESTION = "Say in a few sentences what these notes are about."
 _WHO = ("the harbour pilot", "a young engineer", "the night guard", "our cook", "the ferry captain", "an inspector")
 _DID = ("repaired", "counted", "painted", "photographed", "moved", "tested", "cleaned")
@@ -42,8 +41,8 @@ class Thumbnail:
         return self.original.open().resize((self.side, self.side))
 
 
-def with_picture(picture: Picture) -> Sample:
-    return Sample([picture, _PICTURE_QUESTION])
+def with_thumbnail(sample: Sample) -> Sample:
+    return Sample((*map(Thumbnail, sample.pictures), sample.question))
 
 
 def long_question(tokenizer: Any, tokens: int) -> str:

@@ -14,7 +14,7 @@ from vlmfarm_engine.runtime.graph_model import answer_text
 from vlmfarm_engine.runtime.graphs import core
 from vlmfarm_engine.runtime.paged_runner import serve_paged
 from vlmfarm_engine.runtime.serving import Reply, Served, ServingError
-from vlmfarm_engine.sample import Picture, Sample
+from vlmfarm_engine.sample import Sample
 from vlmfarm_engine.verify import cases
 from vlmfarm_engine.verify.budget import Budget
 from vlmfarm_engine.verify.quality import IMAGE_TOKENS, release
@@ -55,31 +55,32 @@ def serving_settings(by_genai: bool) -> dict[str, dict[str, str]]:
 
 
 class Gate:
-    def __init__(self, reference: Model, source: Family, budget: Budget, picture: Picture) -> None:
+    def __init__(self, reference: Model, source: Family, budget: Budget, pictured: Sample) -> None:
+        """`pictured` is a built-in sample with one picture."""
         self._reference, self._source, self._budget = reference, source, budget
         self._image_tokens = None if source.served_by_genai else IMAGE_TOKENS
         self.answer_tokens = 16 if budget.frugal else 24
-        self.cases = self._cases(cases.Thumbnail(picture))
+        self.cases = self._cases(cases.with_thumbnail(pictured) if source.served_by_genai else pictured)
         self._judged: dict[tuple[int, tuple[int, ...]], Tensor] = {}
         self._float_loops: dict[int, bool] = {}
         release(reference)
 
-    def _cases(self, picture: Picture) -> list[Case]:
+    def _cases(self, pictured: Sample) -> list[Case]:
+        """The short ones come first."""
+
         def case(sample: Sample, long: bool = False) -> Case:
             return Case(sample, self._reference.embed(sample, self._image_tokens), long)
 
         chosen = [case(cases.SHORT), case(cases.MEDIUM)]
-        described = cases.with_picture(picture)
-        picture_tokens = self._source.encode(described, self._image_tokens)["input_ids"].shape[1]
+        if not self._budget.frugal:
+            chosen.append(case(pictured))
         context = getattr(self._source.text_config, "max_position_embeddings", 2 * cases.LONG_TOKENS)
         length = min(cases.LONG_TOKENS, context - len(chosen[0].prompt) - self.answer_tokens)
-        runs = len(serving_settings(self._source.served_by_genai)) + 1
-        if self._budget.affords_case(picture_tokens, 1, runs):
-            chosen.append(case(described))
-        if self._budget.affords_case(length, 0, runs):
-            chosen.append(case(Sample([cases.long_question(self._source.tokenizer, length)]), long=True))
-        question = cases.long_question(self._source.tokenizer, length - picture_tokens)
-        return [*chosen, case(Sample([picture, question]), long=True)]
+        picture_tokens = self._source.encode(pictured, self._image_tokens)["input_ids"].shape[1]
+        for pictures in self._budget.long_cases(length):
+            question = cases.long_question(self._source.tokenizer, length - pictures * picture_tokens)
+            chosen.append(case(Sample((*pictured.pictures[:pictures], question)), long=True))
+        return chosen
 
     def run(self, bundle: Family) -> list[Outcome]:
         """Stops at the first runtime that fails."""
@@ -135,7 +136,8 @@ class Gate:
         if not text and surprise.max() > 1 / 2:
             return "is empty, and the float model's is not"
         # Once in a loop, the float model would go on with it too. What counts is the way in.
-        if not reply.ended and ends_in_loop(reply.tokens) and surprise.max() > 1 and not self._float_model_loops(index):
+        looping = not reply.ended and ends_in_loop(reply.tokens)
+        if looping and surprise.max() > 3 / 2 and not self._float_model_loops(index):
             return f"repeats itself, and the float model's does not: {text[-60:]!r}"
         if is_far_off(surprise, share=1 / 2):
             return f"is far from what the float model would say: {text[:60]!r}"

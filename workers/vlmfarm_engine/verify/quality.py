@@ -29,11 +29,14 @@ class QualityMeter:
         samples: Sequence[Sample],
         answer_tokens: int = ANSWER_TOKENS,
         image_tokens: int | None = IMAGE_TOKENS,
+        asides: Sequence[Prompt] = (),
     ) -> None:
+        """`asides` are not scored. They are answered in the same batch, where that costs next to nothing."""
         self.samples = samples
         self.answer_tokens = answer_tokens
         self.prompts = [reference.embed(sample, image_tokens) for sample in samples]
-        self.answers = reference.answer(self.prompts, answer_tokens)
+        answers = reference.answer([*self.prompts, *asides], answer_tokens)
+        self.answers, self.aside_answers = answers[: len(samples)], answers[len(samples) :]
         self._image_tokens = image_tokens
         self._expected = [_kept(logits) for logits in reference.logits(self.prompts, self.answers)]
         self._embedded: tuple[list[bytes], list[Prompt]] | None = None

@@ -14,14 +14,13 @@ from vlmfarm_engine.prompt import Model
 from vlmfarm_engine.runtime.graph_model import GraphModel, answer_text
 from vlmfarm_engine.runtime.graphs import EXACT
 from vlmfarm_engine.runtime.serving import Reply
-from vlmfarm_engine.sample import Sample
 from vlmfarm_engine.samples import Selection, builtin_checks
 from vlmfarm_engine.verify import cases
 from vlmfarm_engine.verify.budget import Budget
 from vlmfarm_engine.verify.files import check_files, check_processor, check_tokenizers
 from vlmfarm_engine.verify.gate import Gate
 from vlmfarm_engine.verify.paging import PagingProbe, check_paged_nodes
-from vlmfarm_engine.verify.quality import ANSWER_TOKENS, IMAGE_TOKENS, QualityMeter, release
+from vlmfarm_engine.verify.quality import ANSWER_TOKENS, IMAGE_TOKENS, QualityMeter
 from vlmfarm_engine.verify.verdict import TARGET_CHECK, Verdict
 from vlmfarm_engine.verify.weights import check_magnitudes, check_precision, read_weights
 
@@ -70,13 +69,14 @@ class Verifier:
     @cached_property
     def meter(self) -> QualityMeter:
         """Measures the manifest's figure. With a target it takes every verification sample."""
-        samples = self._selection.verification
-        if self._spec.quality.max_kl is not None:
-            return QualityMeter(self._reference, samples)
-        if self._budget.frugal:
-            return QualityMeter(self._reference, [samples[0], cases.SHORT, cases.MEDIUM], self._gate.answer_tokens)
-        tokens = self._source.encode(samples[0], IMAGE_TOKENS)["input_ids"].shape[1] + ANSWER_TOKENS
-        return QualityMeter(self._reference, samples[: self._budget.quality_samples(tokens)])
+        samples, answer_tokens = self._selection.verification, ANSWER_TOKENS
+        if self._spec.quality.max_kl is None and self._budget.frugal:
+            samples, answer_tokens = [samples[0], cases.SHORT, cases.MEDIUM], self._gate.answer_tokens
+        elif self._spec.quality.max_kl is None:
+            tokens = self._source.encode(samples[0], IMAGE_TOKENS)["input_ids"].shape[1] + answer_tokens
+            samples = samples[: self._budget.quality_samples(tokens)]
+        shown = [case.prompt for case in self._gate.cases if not case.long]
+        return QualityMeter(self._reference, samples, answer_tokens, asides=shown)
 
     @cached_property
     def _budget(self) -> Budget:
@@ -84,7 +84,7 @@ class Verifier:
 
     @cached_property
     def _gate(self) -> Gate:
-        return Gate(self._reference, self._source, self._budget, self._builtin.pictures[0])
+        return Gate(self._reference, self._source, self._budget, self._builtin)
 
     def _structure(self, bundle: Path) -> Iterator[Check]:
         yield check_files(bundle, self._float_export)
@@ -98,7 +98,8 @@ class Verifier:
     def _run_exactly(self, family: Family, verdict: Verdict) -> list[list[int]]:
         """The checks with the runtime's own rounding off. Gives the answers to the user's samples that may be shown."""
         self._on_progress(0.05, "Asking the float model")
-        meter, pictured = self.meter, self._gate.cases[-1].prompt
+        meter = self.meter
+        pictured = next(case.prompt for case in self._gate.cases if case.sample.pictures)
         self._on_progress(0.35, "Measuring quality")
         model = GraphModel(family, EXACT)
         try:
@@ -136,19 +137,9 @@ class Verifier:
         return outcomes[0].replies
 
     def _add_examples(self, verdict: Verdict, replies: Sequence[Reply], own_answers: list[list[int]]) -> None:
-        self._on_progress(0.95, "Writing answers side by side")
-        rows: list[tuple[Sample, Sequence[int], Sequence[int]]] = []
-        rows += zip(self.meter.samples, self.meter.answers, own_answers, strict=False)
-        # The gate's short cases come first, so they pair with its first replies.
-        short = [case for case in self._gate.cases if not case.long]
-        known = {id(sample): answer for sample, answer in zip(self.meter.samples, self.meter.answers, strict=True)}
-        if new := [case for case in short if id(case.sample) not in known]:
-            answers = self._reference.answer([case.prompt for case in new], self._gate.answer_tokens)
-            known |= {id(case.sample): answer for case, answer in zip(new, answers, strict=True)}
-            release(self._reference)
-        rows += [
-            (case.sample, known[id(case.sample)], reply.tokens) for case, reply in zip(short, replies, strict=False)
-        ]
+        rows = list(zip(self.meter.samples, self.meter.answers, own_answers, strict=False))
+        for case, float_answer, reply in zip(self._gate.cases, self.meter.aside_answers, replies, strict=False):
+            rows.append((case.sample, float_answer[: self._gate.answer_tokens], reply.tokens))
         for sample, float_answer, answer in rows:
             verdict.pictures.append(sample.pictures)
             verdict.examples.append(
