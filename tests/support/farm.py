@@ -23,6 +23,7 @@ from sqlalchemy import select
 
 from tests.support.services import Postgres, SeaweedFS, Valkey, free_port, wait_until
 from vlmfarm_core.jobs import ENDED
+from vlmfarm_core.settings import Settings
 from vlmfarm_storage.database import Database
 from vlmfarm_storage.tables import ResultRow
 
@@ -69,6 +70,7 @@ class Farm:
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.api, self.workers = None, []
+        self.wrapper = []  # a command to start each process through
         self._worker_count = workers
 
         defaults = {"data_dir": self.data_dir, "source_roots": self.sources, "url": self.url, "worker_slots": 1}
@@ -80,7 +82,7 @@ class Farm:
         self.settings = defaults | settings
         self.environment = os.environ | (cluster.seaweedfs.environment if cluster else {}) | dict(environment)
         self.environment |= _variables(self.settings)
-        self.database = Database(self.settings.get("database_url", f"sqlite:///{self.data_dir}/vlmfarm.db"))
+        self.database = Database(self.settings.get("database_url", Settings(data_dir=self.data_dir).database_url))
         token = settings.get("admin_token")
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
@@ -106,9 +108,9 @@ class Farm:
 
     # Processes
 
-    def spawn(self, *arguments, wrapper=(), **settings):
+    def spawn(self, *arguments, **settings):
         with (self.folder / "log").open("ab") as log:
-            command = [*wrapper, sys.executable, "-m", "vlmfarm", *arguments]
+            command = [*self.wrapper, sys.executable, "-m", "vlmfarm", *arguments]
             return subprocess.Popen(command, env=self.environment | _variables(settings), stdout=log, stderr=log)
 
     def start_api(self):
@@ -202,7 +204,7 @@ class Farm:
             "orphan files": stored - published,
             "unfinished uploads": self.unfinished_uploads(),
             "orphan processes": self.engine_processes(),
-            "scratch": list(self.data_dir.glob("scratch/workers/*/*")),
+            "scratch": list(self.data_dir.glob("**/scratch/workers/*/*")),
         }
         return {kind: things for kind, things in found.items() if things}
 

@@ -189,5 +189,5 @@ def _crash(status: int, last_log_line: str) -> VlmfarmError:
     how = f"ended with status {status}"
     with suppress(ValueError):
         how = f"was killed by {signal.Signals(-status).name}"
-    last_words = f" Its log ends: {last_log_line}" if last_log_line and status > 0 else ""
+    last_words = f' Its log ends: "{last_log_line}"' if last_log_line and status > 0 else ""
     return VlmfarmError(ErrorCode.ENGINE_CRASHED, f"The engine {how}.{last_words}")

@@ -42,6 +42,7 @@ class Broker:
         def task() -> None:
             work()
 
+        self._app.set_default()  # where the pool's threads look the task up
         worker = self._app.WorkController(
             hostname=name,
             pool_cls="threads",

@@ -82,7 +82,7 @@ class Worker:
                 with suppress(LeaseLostError):
                     attempts.hand_back(self._database, attempt.lease)
             workers.forget(self._database, self.id)
-        self._services.broker.stop_consuming(_DRAIN_SECONDS)
+        self._services.broker.stop_consuming(patience=1)
         self._workspace.remove()
 
     def _answer_message(self) -> None:

@@ -128,7 +128,7 @@ def disown(database: Database, lease: Lease) -> None:
 
 
 def expire_leases(database: Database, settings: Settings, dead_worker: str | None = None) -> None:
-    """Takes back the jobs whose leases have run out or, without waiting for that, those of a worker known to be dead."""
+    """Takes back the jobs whose leases have run out or, without waiting for that, those of a dead worker."""
     lost = JobRow.worker == dead_worker if dead_worker else JobRow.lease_ends_at < now()
     for session, job in _each_job(database, JobRow.status == "running", lost):
         error = VlmfarmError(ErrorCode.WORKER_LOST, f"The worker {job.worker} stopped answering.")

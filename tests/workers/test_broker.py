@@ -1,0 +1,37 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.services import free_port
+from vlmfarm_core.errors import VlmfarmError
+from vlmfarm_core.settings import Settings
+from vlmfarm_workers.broker import Broker
+
+# In a process of its own, since a Celery worker keeps global state.
+THREE_MESSAGES = """
+import sys, threading
+from vlmfarm_core.settings import Settings
+from vlmfarm_workers.broker import Broker
+
+broker = Broker(Settings(data_dir=sys.argv[1], broker_url=sys.argv[2]))
+worked = threading.Semaphore(0)
+broker.start_consuming(worked.release, "worker", slots=1)
+for _ in range(3):
+    broker.announce_work()
+    print(worked.acquire(timeout=60))
+"""
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "redis"])
+def test_each_message_runs_the_task(kind, tmp_path, request):
+    url = request.getfixturevalue("valkey").new_database() if kind == "redis" else f"sqla+sqlite:///{tmp_path}/b.db"
+    printed = subprocess.check_output([sys.executable, "-c", THREE_MESSAGES, tmp_path, url], text=True)
+    assert printed.split() == ["True"] * 3
+
+
+def test_a_broker_that_is_down_is_named_without_its_password(tmp_path):
+    port = free_port()
+    with pytest.raises(VlmfarmError, match=f"broker.*{port}") as raised:
+        Broker(Settings(data_dir=tmp_path, broker_url=f"redis://:hunter2@127.0.0.1:{port}")).check()
+    assert "hunter2" not in str(raised.value)
