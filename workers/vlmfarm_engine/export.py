@@ -42,7 +42,7 @@ def export_float(folder: Path, out_dir: Path) -> None:
             warnings.catch_warnings(action="ignore"),  # the tracer warns of every shape that it reads
         ):
             if is_export(folder):
-                _copy_graphs(folder, out_dir)
+                family.adopt_export(out_dir)
             _export_text_processing(family, out_dir)
             if not is_export(folder):
                 family.export(out_dir)
@@ -51,11 +51,6 @@ def export_float(folder: Path, out_dir: Path) -> None:
     for path in folder.iterdir():
         if path.name.lower().startswith(LICENCE_PREFIXES) and path.is_file():
             shutil.copyfile(path, out_dir / path.name)
-
-
-def _copy_graphs(folder: Path, out_dir: Path) -> None:
-    for path in [folder / "config.json", *folder.glob("openvino_*_model.xml"), *folder.glob("openvino_*_model.bin")]:
-        shutil.copyfile(path, out_dir / path.name)
 
 
 def _export_text_processing(family: Family, out_dir: Path) -> None:

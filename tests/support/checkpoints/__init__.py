@@ -11,6 +11,10 @@ from filelock import FileLock
 # Each builder is `build(out_dir, sizes)`, with the `Sizes` of parts.py.
 BUILDERS = {
     "llava": "llava:build",
+    "llava_next": "llava:build_next",
+    "qwen2_vl": "qwen_vl:build_2",
+    "qwen2_5_vl": "qwen_vl:build_2_5",
+    "qwen3_vl": "qwen_vl:build_3",
     "smolvlm": "smolvlm:build",
     "smolvlm2": "smolvlm:build_second",
     "nanollava": "nanollava:build",

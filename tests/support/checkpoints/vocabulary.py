@@ -9,7 +9,8 @@ from tests.support.checkpoints.parts import write_json
 CORPUS = """What is in this picture? Describe the image in one short sentence. How many people are there?
 Read the text of the document and answer the question. Which colour is the largest bar of the chart?
 The photo shows a red square, a green circle and a blue line on a white background. What is the capital of France?
-You are a helpful assistant. system user assistant USER: ASSISTANT: User: Assistant: compare these two pictures""".splitlines()
+You are a helpful assistant. system user assistant USER: ASSISTANT:
+User: Assistant: compare these two pictures""".splitlines()
 QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+import shutil
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -121,6 +122,9 @@ class Family(ABC):
 
     def process(self, text: str, pictures: list[Image], image_tokens: int | None) -> Inputs:
         options = self.budget_options(pictures, image_tokens) if pictures and image_tokens is not None else {}
+        return self.run_processor(text, pictures, **options)
+
+    def run_processor(self, text: str, pictures: list[Image], **options: Any) -> Inputs:
         start = self.tokenizer.bos_token
         options["add_special_tokens"] = not (start and text.startswith(start))
         return dict(self.processor(text=text, images=pictures or None, return_tensors="pt", **options))
@@ -214,6 +218,12 @@ class Family(ABC):
         self.export_config(model, out_dir)
         self.export_vision(model, out_dir)
         self.export_language(model, out_dir)
+
+    def adopt_export(self, out_dir: Path) -> None:
+        """The same as `export`, for a folder that holds graphs already."""
+        for pattern in ("config.json", "openvino_*_model.xml", "openvino_*_model.bin"):
+            for path in self.folder.glob(pattern):
+                shutil.copyfile(path, out_dir / path.name)
 
     def export_config(self, model: Any, out_dir: Path) -> None:
         self.config.save_pretrained(out_dir)

@@ -1,6 +1,5 @@
 """The model libraries raise every kind of exception; users get one that names what failed."""
 
-import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,6 +13,4 @@ def explained(what: str, code: ErrorCode = ErrorCode.INVALID_MODEL) -> Iterator[
     except (VlmfarmError, MemoryError):
         raise
     except Exception as error:
-        if isinstance(error, OSError) and error.errno == errno.ENOSPC:
-            code = ErrorCode.DISK_FULL
         raise VlmfarmError(code, f"{what}: {error}") from error

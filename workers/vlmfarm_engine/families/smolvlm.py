@@ -1,17 +1,21 @@
 """Idefics3, SmolVLM and SmolVLM2: a picture is square tiles and an overview, each of a fixed number of tokens."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import openvino as ov
 import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 from transformers import AutoImageProcessor
 
 from vlmfarm_engine.families.base import Family, Inputs
-from vlmfarm_engine.families.graphs import Graphs
+from vlmfarm_engine.families.graphs import Graphs, graph_path
 from vlmfarm_engine.families.tracing import export_module
+
+VISION = "vision_embeddings"
 
 
 class SmolVlm(Family):
@@ -36,22 +40,40 @@ class SmolVlm(Family):
         return torch.cat([connector(tower(tile).last_hidden_state)[0] for tile in _tiles(inputs)])
 
     def graph_image_features(self, graphs: Graphs, inputs: Inputs) -> Tensor:
-        side = inputs["pixel_values"].shape[-1] // self.config.vision_config.patch_size
-        # A float export by optimum-cli takes these too.
-        whole_tile = {
-            "patch_attention_mask": torch.ones(1, side, side, dtype=torch.bool),
-            "patch_position_ids": torch.arange(side * side)[None],
-        }
-        return torch.cat(
-            [graphs.run("vision_embeddings", pixel_values=tile, **whole_tile)[0][0] for tile in _tiles(inputs)]
-        )
+        whole = self._whole_tile
+        return torch.cat([graphs.run(VISION, pixel_values=tile, **whole)[0][0] for tile in _tiles(inputs)])
 
     def export_vision(self, model: Any, out_dir: Path) -> None:
-        side = AutoImageProcessor.from_pretrained(self.folder, trust_remote_code=False).max_image_size["longest_edge"]
-        tile = torch.zeros(1, 3, side, side)
-        export_module(
-            _TileEncoder(model, tile), out_dir, "vision_embeddings", {"pixel_values": tile}, {"pixel_values": [0]}
-        )
+        tile = torch.zeros(1, 3, self._tile_size, self._tile_size)
+        export_module(_TileEncoder(model, tile), out_dir, VISION, {"pixel_values": tile}, {"pixel_values": [0]})
+
+    def adopt_export(self, out_dir: Path) -> None:
+        """optimum-cli's vision graph takes patch positions, which its runtime gets wrong. Put them inside."""
+        super().adopt_export(out_dir)
+        graph = ov.Core().read_model(graph_path(self.folder, VISION))
+        for port in graph.inputs:
+            if "patch_position_ids" in port.names:
+                positions = ov.opset13.constant(self._whole_tile["patch_position_ids"].numpy(), port.element_type)
+                for consumer in port.target_inputs:
+                    consumer.replace_source_output(positions.output(0))
+                graph.remove_parameter(port.node)
+                ov.save_model(graph, graph_path(out_dir, VISION), compress_to_fp16=False)
+
+    @cached_property
+    def _tile_size(self) -> int:
+        images = AutoImageProcessor.from_pretrained(self.folder, trust_remote_code=False)
+        return int(images.max_image_size["longest_edge"])
+
+    @cached_property
+    def _whole_tile(self) -> dict[str, Tensor]:
+        """What a vision graph by optimum-cli takes besides the pixels."""
+        vision = self.config.vision_config
+        side, learnt_side = self._tile_size // vision.patch_size, vision.image_size // vision.patch_size
+        steps = torch.arange(side) * learnt_side // side
+        return {
+            "patch_attention_mask": torch.ones(1, side, side, dtype=torch.bool),
+            "patch_position_ids": (steps[:, None] * learnt_side + steps).view(1, -1),
+        }
 
 
 class _TileEncoder(nn.Module):
