@@ -31,6 +31,7 @@ _MIXING = ("ratio", "all_layers", "backup_precision", "sensitivity_metric")
 _INAPPLICABLE = {
     **dict.fromkeys(("fp32", "fp16"), ("sym", "group_size", "group_size_fallback", *_MIXING, *NNCF_ALGORITHMS)),
     "int8": (*_MIXING, *NNCF_ALGORITHMS),
+    "cb4": ("lora_correction",),
     **dict.fromkeys(("mxfp4", "nvfp4", "fp4", "mxfp8_e4m3", "fp8_e4m3"), NNCF_ALGORITHMS),
 }
 
@@ -60,7 +61,11 @@ class Quantization(Strict):
 
     @property
     def needs_data(self) -> bool:
-        return self.method != "nncf" or self.awq or self.scale_estimation or self.gptq or self.lora_correction
+        if self.method != "nncf" or self._changed(NNCF_ALGORITHMS):
+            return True
+        if self.sensitivity_metric is None:  # as in optimum-cli, a named set makes the ranking for `ratio` data-aware
+            return self.ratio < 1 and self.dataset != "builtin"
+        return self.sensitivity_metric != "weight_quantization_error"
 
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -25,14 +26,7 @@ _FLOAT_FORMATS = {"fp32": np.float32, "fp16": np.float16}
 _DEFAULT_GROUP_SIZES = FIXED_GROUP_SIZES | {"cb4": PER_CHANNEL, "int3": 64, "int2": 64}
 _NO_LAYERS = 1e-12  # NNCF reads a ratio of 0 as "not given"
 
-
-def needs_data(recipe: Quantization) -> bool:
-    """As in optimum-cli, naming a data set makes the choice of layers for a `ratio` data-aware."""
-    if any(getattr(recipe, name) for name in NNCF_ALGORITHMS):
-        return True
-    if recipe.sensitivity_metric is None:
-        return recipe.ratio < 1 and recipe.dataset != "builtin"
-    return recipe.sensitivity_metric != "weight_quantization_error"
+nncf.set_log_level(logging.WARNING)
 
 
 def compress_with_nncf(
@@ -43,7 +37,7 @@ def compress_with_nncf(
         _convert_floats(language_graph, _FLOAT_FORMATS[recipe.weight_format])
         return language_graph, _layers(language_graph, recipe, set())
     options = _options(recipe, {weight.shape[1] for weight in graph_weights(language_graph)})
-    if prompts and needs_data(recipe):
+    if prompts and recipe.needs_data:
         feeds = [language_inputs(language_graph, prompt) for prompt in prompts]
         options |= {"dataset": nncf.Dataset(feeds), "subset_size": len(feeds)}
     try:
