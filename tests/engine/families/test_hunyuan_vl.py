@@ -9,6 +9,7 @@ from tests.support.checkpoints.hunyuan_vl import VISION, tensor_shapes
 from tests.support.oracles import Blotches, embed, hollow, rewrite_config
 from vlmfarm_core.errors import VlmfarmError
 from vlmfarm_engine.families import base, open_family
+from vlmfarm_engine.runtime.ask import ask
 from vlmfarm_engine.runtime.graph_model import GraphModel
 from vlmfarm_engine.runtime.graphs import EXACT
 from vlmfarm_engine.sample import Sample
@@ -33,6 +34,18 @@ def test_the_graphs_decode_as_transformers_generates(name):
     assert len(prompt.positions) == FORMS[name]
     assert torch.equal(prompt.positions, positions[:, 0])
     torch.testing.assert_close(logits, torch.cat(output.logits), atol=1e-3, rtol=0)
+
+
+def test_ask_answers_as_transformers_does(tmp_path):
+    family, picture = open_family(checkpoint("hunyuan_vl")), Blotches(130, 250)
+    picture.open().save(tmp_path / "page.png")
+    stock = HunYuanVLForConditionalGeneration.from_pretrained(family.folder, dtype=torch.float32)
+    tokens = stock.generate(**family.encode(Sample([picture, "Read the text"])), max_new_tokens=3)[0, -3:]
+
+    answer = ask(float_export("hunyuan_vl"), "Read the text", [tmp_path / "page.png"], max_new_tokens=3)
+
+    assert answer
+    assert answer == family.tokenizer.decode(tokens, skip_special_tokens=True).strip()
 
 
 @pytest.mark.parametrize("size", [(64, 64), (160, 160), (320, 320), (1600, 32), (32, 1600)])

@@ -107,6 +107,14 @@ def test_the_last_layer_is_left_out_when_the_config_says_so(folder):
     assert len(open_family(folder).load_model().vpm.encoder.layers) == 1
 
 
+def test_a_plain_qwen_tokenizer_is_refused(folder):
+    for path in checkpoint("nanollava").glob("tokenizer*"):
+        shutil.copyfile(path, folder / path.name)
+
+    with pytest.raises(VlmfarmError, match="it has no <unk>"):
+        open_family(folder).encode(Sample(["?"]))
+
+
 def test_the_published_sizes_load(folder, monkeypatch):
     text = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 151666}
     vision = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}

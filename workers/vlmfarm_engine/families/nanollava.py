@@ -119,8 +119,9 @@ class ProjectedSiglip(nn.Module):
         self.mm_projector = model.model.mm_projector
 
     def forward(self, images: Tensor) -> Tensor:
-        patches = self.vision_tower.encode(images, self.vision_tower.embeddings.position_ids)
-        features: Tensor = self.mm_projector(patches)
+        # NNCF would leave the table in float if the look-up did not depend on the input.
+        positions = self.vision_tower.embeddings.position_ids.expand(images.shape[0], -1)
+        features: Tensor = self.mm_projector(self.vision_tower.encode(images, positions))
         return features
 
 

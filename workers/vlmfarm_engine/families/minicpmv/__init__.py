@@ -8,6 +8,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
+from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_engine.families.assembled import AssembledFamily
 from vlmfarm_engine.families.base import Inputs
 from vlmfarm_engine.families.graphs import Graphs
@@ -33,6 +34,13 @@ class MiniCpmV(AssembledFamily):
 
     def vision_settings(self) -> dict[str, Any]:
         return dict(self.settings["vision_config"])
+
+    def load_processor(self) -> Any:
+        processor = super().load_processor()
+        for token in (PLACEHOLDER, "<image>", "</image>", "<slice>", "</slice>"):
+            if processor.tokenizer.tokenize(token) != [token]:
+                raise VlmfarmError(ErrorCode.INVALID_MODEL, f"The tokenizer is not MiniCPM-V's: it has no {token}.")
+        return processor
 
     def load_image_processor(self) -> Slicer:
         return Slicer(**self.read_json("preprocessor_config.json") | {"image_size": self.vision_config.image_size})
