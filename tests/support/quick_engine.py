@@ -4,6 +4,7 @@
     seconds   how long to work           hold      work until the folder has a file `release`
     size      bytes of weights           progress  save a layer where the job's progress goes
     say       a line to log and notice   child     start a child process
+    kl        the quality to claim       report    the text of report.html
     faults    one for each run in turn: an error code, `crash`, `fill_disk` or `cut_file`
 Each run adds a line about itself to `runs.jsonl` there.
 """
@@ -62,19 +63,21 @@ def fill_disk(folder):
     fail("internal", "The disk did not fill.")
 
 
-def write_bundle(folder, model, size):
+def write_bundle(folder, model, size, kl=0.04, report=None):
     (folder / "paged").mkdir(parents=True)
     contents = {
         "openvino_language_model.bin": os.urandom(min(size, 2**20)) * max(1, size >> 20),
         "paged/é #1.xml": b"<net/>",
     }
+    if report:
+        contents["report.html"] = report.encode()
     for path, content in contents.items():
         (folder / path).write_bytes(content)
     manifest = {
         "source": {"model": str(model), "revision": "0", "family": "quick", "weights_size": size * 4},
         "recipe": {},
         "calibration": None,
-        "quality": {"kl": 0.04, "kl_error": 0.01, "top1": 0.9, "samples": 8, "tokens": 80},
+        "quality": {"kl": kl, "kl_error": 0.01, "top1": 0.9, "samples": 8, "tokens": 80},
         "layers": [],
         "checks": [],
         "timings": {"fetch": 0.25, "compress": 1.5},
@@ -111,7 +114,7 @@ def main(request):
         fill_disk(Path(request["scratch_dir"]))
     if fault not in (None, "cut_file"):
         fail(fault, script.get("say", "As scripted."))
-    write_bundle(bundle, model, script.get("size", 1000))
+    write_bundle(bundle, model, script.get("size", 1000), script.get("kl", 0.04), script.get("report"))
     if fault == "cut_file":
         os.truncate(bundle / "openvino_language_model.bin", 1)
 
