@@ -1,6 +1,7 @@
 """The checks behind `vlmfarm doctor`."""
 
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -75,8 +76,8 @@ def _data_folder(settings: Settings) -> Outcome:
 def _engine(_: Settings) -> Outcome:
     if missing_modules("engine"):
         return "note", "Not installed. Only workers, `compress` and `ask` need it."
-    pins = [line.partition(";")[0].strip().partition("==") for line in metadata.requires("vlmfarm") or []]
-    found = [(name, wanted, metadata.version(name).partition("+")[0]) for name, pinned, wanted in pins if pinned]
+    pins = dict(re.findall(r"^([\w-]+)==([\w.]+)", "\n".join(metadata.requires("vlmfarm") or []), re.MULTILINE))
+    found = [(name, wanted, metadata.version(name).partition("+")[0]) for name, wanted in pins.items()]
     if wrong := [f"{name} is {version}, not {wanted}" for name, wanted, version in found if version != wanted]:
         return "fault", "; ".join(wrong)
     return "ok", ", ".join(f"{name} {version}" for name, _, version in found)

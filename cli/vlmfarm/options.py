@@ -37,8 +37,10 @@ def merge(base: Mapping[str, Any], override: Mapping[str, Any]) -> dict[str, Any
     """`override` wins, field by field within each section."""
     merged = dict(base)
     for name, value in override.items():
-        both_sections = isinstance(value, Mapping) and isinstance(merged.get(name), Mapping)
-        merged[name] = {**merged[name], **value} if both_sections else value
+        if not (isinstance(value, Mapping) and name in merged):
+            merged[name] = value
+        elif isinstance(merged[name], Mapping):  # anything else stays, for the spec to refuse
+            merged[name] = {**merged[name], **value}
     return merged
 
 

@@ -50,7 +50,7 @@ class SpecFlags:
 
     weight_format: Annotated[
         str | None,
-        _recipe("--weight-format", "int4 (default), int8, fp16, fp32, nf4, mxfp4, cb4, int3 or int2.", "FORMAT"),
+        _recipe("--weight-format", "int4 (default), or any of NNCF's: int8, fp16, nf4, mxfp4...", "FORMAT"),
     ] = None
     method: Annotated[
         str | None, _recipe("--method", "Our solver as auto (default), fast or best; or nncf.", "METHOD")

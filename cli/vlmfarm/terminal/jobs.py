@@ -84,6 +84,10 @@ def print_job(job: Job) -> None:
             ("Sent", clock(job.created_at) + (f" by {job.submitted_by}" if job.submitted_by else "")),
             ("Ended", job.finished_at and clock(job.finished_at)),
             ("Error", job.error and f"{job.error.code}: {job.error.message}"),
+            *(
+                ("Delivery", f"{it.event} to {it.target}: {it.status} {it.detail}".strip())
+                for it in job.deliveries or []
+            ),
         ]
     )
     print_result(job)
