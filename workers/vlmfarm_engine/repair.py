@@ -43,6 +43,7 @@ class Rounds:
         self._record(first_layers, f"KL was {measured[0]:.3g} on the tuning samples, and the target is {target:g}.")
 
     def verify_and_repair(self, verifier: Verifier, can_raise_precision: bool, target: float | None) -> Verdict:
+        repairs = 0
         while True:
             self._tracker.enter("page", "Converting to PagedAttention")
             write_paged(self._bundle)
@@ -58,7 +59,9 @@ class Rounds:
             self._tracker.count_checks_as_compression()
             self._tracker.enter("compress", f"Repairing. {verdict.cause}")
             before = self.layers
-            self._rewrite(share_after_failure(self._share, verdict.quality.kl if verdict.quality else None, target))
+            kl = verdict.quality.kl if verdict.quality else None
+            self._rewrite(share_after_failure(self._share, kl, target, repairs))
+            repairs += 1
             self._record(before, verdict.cause)
 
     def _rewrite(self, share: float) -> None:

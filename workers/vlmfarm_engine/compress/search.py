@@ -26,7 +26,7 @@ def largest_passing_share(measure: Callable[[float], float], target: float) -> f
     return passing
 
 
-def share_after_failure(share: float, kl: float | None, target: float | None) -> float:
-    """A missed target says how far to go. Any other fault gives no such hint."""
+def share_after_failure(share: float, kl: float | None, target: float | None, repairs: int) -> float:
+    """A missed target says how far to go. Any other fault gives no such hint. The last repair is all int8."""
     share *= _AIM**2 * target / kl if kl and target and kl > target else _BLIND_STEP
-    return share if share >= 3 * _NEGLIGIBLE_SHARE else 0.0
+    return share if share >= 3 * _NEGLIGIBLE_SHARE and repairs < _ROUNDS - 1 else 0.0
