@@ -1,5 +1,7 @@
 """Uploading a sample set."""
 
+import time
+from contextlib import suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import IO, Annotated
@@ -11,7 +13,7 @@ from starlette.requests import ClientDisconnect
 
 from vlmfarm_api.access import Farm, Submitter
 from vlmfarm_core.errors import VlmfarmError
-from vlmfarm_core.spec import CompressionSpec
+from vlmfarm_core.spec import MAX_ARCHIVE_BYTES, CompressionSpec
 from vlmfarm_storage.layout import UPLOADS
 from vlmfarm_storage.objects import ObjectStore
 from vlmfarm_storage.objects.folder import disk_errors
@@ -19,6 +21,7 @@ from vlmfarm_storage.sources import archive
 from vlmfarm_storage.sources.access import UPLOAD_ID
 
 router = APIRouter(prefix="/datasets", tags=["datasets"])
+_ABANDONED_SECONDS = 6 * 3600
 _BODY = {"required": True, "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
 
 
@@ -37,6 +40,7 @@ async def upload_dataset(
     folder = farm.settings.data_dir / "uploads"
     with disk_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(folder)
         with NamedTemporaryFile(dir=folder) as file:
             await _receive(request, file)
             return await run_in_threadpool(_store, Path(file.name), farm.store)
@@ -71,6 +75,14 @@ def _store(file: Path, store: ObjectStore) -> Dataset:
     return Dataset(id=upload)
 
 
+def _remove_abandoned(folder: Path) -> None:
+    """What an API process was receiving when it was killed."""
+    for file in folder.iterdir():
+        with suppress(FileNotFoundError):
+            if time.time() - file.stat().st_mtime > _ABANDONED_SECONDS:
+                file.unlink()
+
+
 def _check_size(size: int) -> None:
-    if size > archive.MAX_ARCHIVE_BYTES:
+    if size > MAX_ARCHIVE_BYTES:
         raise HTTPException(413, archive.too_large().message)

@@ -1,7 +1,10 @@
+import os
+
 import pytest
 
-from tests.support.inputs import encoded, noise, select, tarred, zipped
+from tests.support.inputs import encoded, noise, select, tarred, write_files, zipped
 from tests.support.ledger import Ledger
+from vlmfarm_api import datasets
 from vlmfarm_storage.sources import archive
 
 FILES = {"set/a.png": encoded(noise(1)), "set/metadata.csv": "file_name,question\na.png,Why?\n"}
@@ -15,6 +18,7 @@ def ledger(tmp_path):
 
 
 def test_an_upload_is_stored_once_and_the_engine_reads_it(ledger, tmp_path):
+    os.utime(write_files(tmp_path / "uploads", {"abandoned": "x"}) / "abandoned", (0, 0))
     answers = [ledger.http.post("/datasets", content=pack(FILES)) for pack in (zipped, tarred)]
     assert [answer.status_code for answer in answers] == [201, 201]
     [upload] = {answer.json()["id"] for answer in answers}
@@ -33,7 +37,8 @@ def test_a_job_may_name_only_a_set_that_was_uploaded(ledger):
 
 
 def test_refusals_are_problems_and_store_nothing(ledger, monkeypatch):
-    monkeypatch.setattr(archive, "MAX_ARCHIVE_BYTES", 20_000)
+    for module in (archive, datasets):
+        monkeypatch.setattr(module, "MAX_ARCHIVE_BYTES", 20_000)
     refusals = [
         ({"content": b"no archive"}, 422, "not a zip or tar"),
         ({"content": zipped({"../a": "x"})}, 422, "leads outside"),

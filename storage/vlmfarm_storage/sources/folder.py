@@ -23,7 +23,7 @@ class FolderSource(Source):
     @cached_property
     def paths(self) -> Collection[str]:
         paths, count = set(), 0
-        pending = [("", (real_path(self.folder),))] if os.path.isdir(self.folder) else []  # noqa: PTH112
+        pending = [("", [real_path(self.folder)])] if os.path.isdir(self.folder) else []  # noqa: PTH112
         while pending:
             prefix, ancestors = pending.pop()
             with _reading(self.folder / prefix), os.scandir(ancestors[-1]) as entries:
@@ -37,7 +37,7 @@ class FolderSource(Source):
                     if entry.is_file():
                         paths.add(path)
                     elif entry.is_dir() and (inner := real_path(entry.path)) not in ancestors:
-                        pending.append((path + "/", (*ancestors, inner)))
+                        pending.append((path + "/", [*ancestors, inner]))
         return paths
 
     def file(self, path: str) -> SourceFile:

@@ -68,6 +68,7 @@ TABLES = {
     "header case": {"Metadata.CSV": as_csv(PAIRS, ("File Name", " PROMPT "))},
     "windows jsonl": {"metadata.jsonl": "\ufeff" + json_lines(ROWS).replace("\n", "\r\n\r\n")},
     "backslashes": {"metadata.csv": as_csv([(".\\" + n.upper().replace("/", "\\"), q) for n, q in PAIRS])},
+    "no-break space": {"metadata.csv": as_csv([(n.replace(" ", "\xa0"), q) for n, q in PAIRS])},
     "decomposed accents": {"metadata.jsonl": unicodedata.normalize("NFD", json_lines(ROWS))},
     "parquet of names": {"metadata.parquet": as_parquet(ROWS)},
     "llava": {"any name.json": [llava(f"<image>\n{q}", n, "And then?") for n, q in PAIRS], "info.json": {"a": 1}},
@@ -136,6 +137,19 @@ def test_a_bare_folder_gets_questions_that_invite_answers(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ({"metadata.csv": "image,question\n,Why?\n"}, "pictures were not used"),
+        ({"metadata.csv": "image,question\nc.png,\n"}, "given a built-in question"),
+        ({"info.json": {"year": 2020}}, "JSON files were ignored"),
+    ],
+)
+def test_what_is_left_out_or_filled_in_is_told(tmp_path, files, words):
+    [notice] = select(tmp_path, write_files(tmp_path / "set", PICTURES | files)).notices
+    assert words in notice
+
+
+@pytest.mark.parametrize(
     ("row", "expected"),
     [
         ({"question": "Only text", "file_name": ""}, ["Only text"]),
@@ -157,11 +171,14 @@ def test_pictures_take_their_places_and_all_else_stays_text(tmp_path, row, expec
 FAULTS = [
     (
         {"metadata.jsonl": json_lines([*ROWS * 40, {"image": "gone.png", "text": "?"}])},
-        "row 121: .*gone.png is missing",
+        "row 121: .*'gone.png' is missing",
     ),
-    ({"metadata.csv": as_csv(PAIRS), "c.png": "not a picture"}, "metadata.csv, row 4: the picture c.png is unreadable"),
-    ({"metadata.csv": as_csv(PAIRS), "c.png": PICTURES["c.png"][:999]}, "row 4: the picture c.png is unreadable"),
-    ({"c.png": b""}, "the picture c.png is unreadable"),
+    (
+        {"metadata.csv": as_csv(PAIRS), "c.png": "not a picture"},
+        "metadata.csv, row 4: the picture 'c.png' is unreadable",
+    ),
+    ({"metadata.csv": as_csv(PAIRS), "c.png": PICTURES["c.png"][:999]}, "row 4: the picture 'c.png' is unreadable"),
+    ({"c.png": b""}, "the picture 'c.png' is unreadable"),
     ({"metadata.csv": as_csv([("../out.png", "?")]), "../out.png": PICTURES["c.png"]}, "row 2: .* is missing"),
     ({"metadata.csv": as_csv([("https://host.invalid/a.png", "?")])}, "row 2: .* Nothing is downloaded"),
     ({"metadata.csv": as_csv([("C.PNG", "?")]), "C.png": PICTURES["c.png"]}, "row 2: .* is ambiguous"),
@@ -173,7 +190,7 @@ FAULTS = [
     ({"metadata.csv": "image,question,\nc.png,Red, or blue?\n"}, "row 2: it has more cells than the header"),
     ({"metadata.csv": 'image,question\nc.png,"Open\nc.png,b\n'}, "row 2: its quotes are not valid"),
     ({"metadata.csv": "image,label\nc.png,cat\n"}, "metadata.csv: it needs a header with a column named question"),
-    ({"metadata.csv": "photo,question\nc.png,Why?\n"}, "no row names a picture"),
+    ({"metadata.csv": "photo,question\nc.png,Why?\n"}, "row 2: the picture 'c.png' belongs in .*, not 'photo'"),
     ({"metadata.csv": "image,question\n"}, "has no rows in metadata.csv"),
     ({"metadata.csv": as_csv(PAIRS).encode("cp1252")}, "metadata.csv: it is not UTF-8"),
     ({"metadata.jsonl": json_lines(ROWS) + "\n{oops}\n"}, "row 5: it is not valid JSON"),

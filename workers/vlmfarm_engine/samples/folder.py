@@ -11,7 +11,7 @@ from vlmfarm_engine.cache import Cache
 from vlmfarm_engine.fetch.files import local_copy
 from vlmfarm_engine.sample import Picture, Sample
 from vlmfarm_engine.samples.builtin.questions import picture_question
-from vlmfarm_engine.samples.columns import PICTURE_COLUMNS, PICTURE_HINT, refusal
+from vlmfarm_engine.samples.columns import refusal
 from vlmfarm_engine.samples.pictures import PICTURE_SUFFIXES, UnreadablePictureError, check_size, keep_picture
 from vlmfarm_engine.samples.tables import read_table
 from vlmfarm_engine.samples.turns import PictureCell, Turn, read_turn
@@ -42,12 +42,9 @@ class SampleFolder:
             yield self._sample(place, turn)
 
     def _check_every_row(self, table: str) -> None:
-        if any([isinstance(part, PictureCell) for _, turn in self._turns(table) for part in turn]):  # noqa: C419
-            return
-        rows = read_table(self._source, table, self._cache)
-        unnamed = [row.cells.keys().isdisjoint(PICTURE_COLUMNS) for row in rows]
-        if unnamed and all(unnamed) and (pictures := self._picture_files()):
-            raise refusal(table, f"no row names a picture, though there is {pictures[0]}. It needs {PICTURE_HINT}")
+        named = sum(isinstance(part, PictureCell) for _, turn in self._turns(table) for part in turn)
+        if not named and self._picture_files():
+            self._notices.append("No row of the table names a picture, so the set's pictures were not used.")
 
     def _turns(self, table: str) -> Iterator[tuple[str, Turn]]:
         for row in read_table(self._source, table, self._cache):
@@ -69,16 +66,16 @@ class SampleFolder:
     def _find(self, place: str, table_folder: str, name: str) -> str:
         """Only listed files can be found, so no name leads out of the set."""
         if "://" in name:
-            raise refusal(place, f"the picture {name:.200} is an address. Nothing is downloaded: put it in the set")
+            raise refusal(place, f"the picture {name!r:.200} is an address. Nothing is downloaded: put it in the set")
         relative = name.strip().replace("\\", "/")
         for folder in (table_folder, posixpath.join(table_folder, "images"), posixpath.dirname(table_folder)):
             path = posixpath.normpath(posixpath.join(folder, relative))
             matches = [path] if path in self._source.paths else self._by_spelling.get(_spelling(path), [])
             if len(matches) > 1:
-                raise refusal(place, f"the picture {name} is ambiguous: there are {' and '.join(sorted(matches))}")
+                raise refusal(place, f"the picture {name!r} is ambiguous: there are {' and '.join(sorted(matches))}")
             if matches:
                 return matches[0]
-        raise refusal(place, f"the picture {name:.200} is missing. Paths are relative to the table, within the set")
+        raise refusal(place, f"the picture {name!r:.200} is missing. Paths are relative to the table, within the set")
 
     @cached_property
     def _by_spelling(self) -> dict[str, list[str]]:
@@ -104,7 +101,7 @@ class SampleFolder:
                 self._opened[value] = keep_picture(content, self._cache)
             return self._opened[value]
         except UnreadablePictureError as error:
-            name = f"picture {value}" if isinstance(value, str) else "embedded picture"
+            name = f"picture {value!r}" if isinstance(value, str) else "embedded picture"
             raise refusal(place, f"the {name} {error}") from error
         except VlmfarmError as error:
             if error.code == ErrorCode.INVALID_REQUEST:
@@ -114,4 +111,4 @@ class SampleFolder:
 
 def _spelling(path: str) -> str:
     """Windows and macOS ignore case, and macOS stores an accent apart from its letter."""
-    return unicodedata.normalize("NFC", path).casefold()
+    return unicodedata.normalize("NFKC", path).casefold()

@@ -6,7 +6,17 @@ import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
-from vlmfarm_engine.samples.columns import PICTURE_COLUMNS, QUESTION_COLUMNS, QUESTION_HINT, Row, is_blank, refusal
+from vlmfarm_engine.samples.columns import (
+    PICTURE_COLUMNS,
+    PICTURE_HINT,
+    QUESTION_COLUMNS,
+    QUESTION_HINT,
+    Row,
+    is_blank,
+    is_known,
+    refusal,
+)
+from vlmfarm_engine.samples.pictures import PICTURE_SUFFIXES
 
 _ANY_MARKER = re.compile(r"\n?<image>\n?")
 _MARKER_WITH_NEWLINE = re.compile(r"\n?<image>\n|\n<image>$")
@@ -25,7 +35,8 @@ def read_turn(row: Row) -> Turn:
     """Of a conversation only the first question counts: the model gives its own answers."""
     if row.cells.keys().isdisjoint(QUESTION_COLUMNS):
         raise refusal(row.place, f"it needs {QUESTION_HINT}, but has {', '.join(row.cells)}")
-    pictures = _pictures(row)
+    if not (pictures := _pictures(row)):
+        _refuse_unread_picture(row)
     column, value = _only(row, {name: row.cells.get(name) for name in QUESTION_COLUMNS})
     if column in ("conversations", "messages"):
         first, *later = _user_turns(row, value)
@@ -56,6 +67,13 @@ def _pictures(row: Row) -> list[PictureCell]:
     return _only(row, embedded or columns)[1] or []
 
 
+def _refuse_unread_picture(row: Row) -> None:
+    """The row would pass for one of text alone."""
+    for name, value in row.cells.items():
+        if not is_known(name) and isinstance(value, str) and value.strip().lower().endswith(PICTURE_SUFFIXES):
+            raise refusal(row.place, f"the picture {value!r:.200} belongs in {PICTURE_HINT}, not {name!r}")
+
+
 def _picture(row: Row, value: Any) -> PictureCell:
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path") or value.get("url")
@@ -72,7 +90,7 @@ def _picture(row: Row, value: Any) -> PictureCell:
 def _user_turns(row: Row, turns: Any) -> list[Any]:
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise refusal(row.place, "a conversation must be a list of turns, each with from and value or role and content")
-    asked = [turn for turn in turns if str(turn.get("from") or turn.get("role")).lower() in ("human", "user")]
+    asked = [turn for turn in turns if str(turn.get("from") or turn.get("role")).strip().lower() in ("human", "user")]
     if not asked:
         raise refusal(row.place, "the conversation has no turn from the human or user")
     return [turn.get("value") or turn.get("content") for turn in asked]
