@@ -13,7 +13,7 @@ import signal
 import subprocess
 import sys
 import uuid
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ import httpx
 import psutil
 from sqlalchemy import select
 
+from tests.support.programs import find_program
 from tests.support.services import Postgres, SeaweedFS, Valkey, free_port, wait_until
 from vlmfarm_core.jobs import ENDED
 from vlmfarm_core.settings import Settings
@@ -35,6 +36,17 @@ class Cluster(NamedTuple):
     postgres: Postgres
     valkey: Valkey
     seaweedfs: SeaweedFS
+
+
+@contextmanager
+def running_cluster():
+    """For benchmarks. Tests share one through the fixture `cluster`."""
+    with (
+        Postgres(find_program("postgresql", "initdb")) as postgres,
+        Valkey(find_program("valkey-server", "valkey-server", "redis-server")) as valkey,
+        SeaweedFS(find_program("seaweedfs", "weed")) as seaweedfs,
+    ):
+        yield Cluster(postgres, valkey, seaweedfs)
 
 
 class QuickModel:
@@ -209,9 +221,10 @@ class Farm:
         return {kind: things for kind, things in found.items() if things}
 
     def assert_tidy(self):
-        with suppress(TimeoutError):
+        try:
             wait_until(lambda: not self.disorder(), interval=0.3, timeout=90)
-        assert self.disorder() == {}
+        except TimeoutError:
+            raise AssertionError(self.disorder()) from None
 
     def _s3_place(self):
         bucket, prefix = self.settings["store_url"].removeprefix("s3://").split("/", 1)
