@@ -102,9 +102,13 @@ services:
     command:
       - server
       - -s3
+      - -dir=/data
+      - -volume.max=0
       - -ip=127.0.0.1
       - -s3.ip.bind=0.0.0.0
       - -s3.port.iceberg=0
+      - -master.peers=none
+      - -master.volumeSizeLimitMB=1024
       - -master.telemetry=false
       - -master.volumePreallocate=false
     environment: *s3-credentials
