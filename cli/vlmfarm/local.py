@@ -34,7 +34,6 @@ def compress(model: StrPath, out_dir: StrPath, *, listener: Listener | None = No
         scratch_dir=settings.scratch_dir,
         cache_dir=settings.cache_dir,
         cache_limit=settings.cache_limit,
-        trusted_repositories=settings.trusted_repositories,
     )
     return run(request, listener or (lambda event: None))
 

@@ -20,4 +20,3 @@ class EngineRequest(Strict):
     """The folder or s3:// prefix that holds uploaded sample sets."""
     source_roots: list[str] | None = None
     """The folders and s3:// prefixes that the job may read. None allows whatever the process can read."""
-    trusted_repositories: list[str] = []  # noqa: RUF012

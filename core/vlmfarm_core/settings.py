@@ -39,9 +39,8 @@ class Settings(RegistrySettings, BaseSettings):
     store_public_endpoint: str | None = None
     cache_limit: ByteSize = ByteSize(100 * 10**9)
 
-    # What jobs may read and run
+    # What jobs may read
     source_roots: Annotated[list[Location], NoDecode, Commas] = []
-    trusted_repositories: Annotated[list[str], NoDecode, Commas] = []
 
     # The client
     url: str = "http://127.0.0.1:8000"

@@ -128,7 +128,6 @@ class Attempt:
             progress_url=self._place(progress_prefix(self.lease.job_id)),
             uploads_url=self._place(UPLOADS),
             source_roots=self._settings.source_roots,
-            trusted_repositories=self._settings.trusted_repositories,
         )
         path = self._folder / "request.json"
         with disk_errors(self._folder):
