@@ -1,7 +1,7 @@
 """The farm's figures for Prometheus, read from the database at each scrape."""
 
 from collections.abc import Iterator, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, SummaryMetricFamily
 from prometheus_client.registry import Collector
@@ -18,7 +18,7 @@ class FarmCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         queue = views.summarize_queue(self._database)
-        yield _filled(GaugeMetricFamily("vlmfarm_jobs", "Jobs by status.", labels=["status"]), {**queue.counts})
+        yield _filled(GaugeMetricFamily("vlmfarm_jobs", "Jobs by status.", labels=["status"]), queue.counts)
         yield GaugeMetricFamily("vlmfarm_queue_depth", "Queued jobs.", queue.counts["queued"])
         yield GaugeMetricFamily("vlmfarm_queue_age_seconds", "The longest wait so far.", queue.oldest_queued_seconds)
 
@@ -37,7 +37,7 @@ class FarmCollector(Collector):
         yield stages
 
 
-def _filled(family: Family, values: Mapping[str, float]) -> Family:
+def _filled(family: Family, values: Mapping[Any, float]) -> Family:
     for label, value in values.items():
         family.add_metric([label], value)
     return family

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 
 from celery import Celery
 from celery.worker import state
@@ -77,11 +77,8 @@ class Broker:
                 self._drop_unsent()
 
     def _drop_unsent(self) -> None:
-        try:
-            while True:
-                self._unsent.get_nowait()
-        except Empty:
-            return
+        while not self._unsent.empty():
+            self._unsent.get()
 
 
 def _celery_app(settings: Settings) -> Celery:

@@ -63,6 +63,10 @@ class Worker:
         self._draining = threading.Event()
 
     def __enter__(self) -> Self:
+        try:
+            self._services.store.check()
+        except VlmfarmError as error:  # said now, and not first by the job that needs it
+            log.warning("%s", error)
         self._services.broker.start_consuming(self._answer_message, self.id, self._slots.count)
         self._reporter = repeat(self._report, self._settings.lease_seconds / 6, self._draining)
         # No message comes for a job whose back-off is over, or whose message was lost or went to a smaller worker.

@@ -39,10 +39,10 @@ def get_job(database: Database, job_id: str) -> Job:
 
 def list_jobs(database: Database, after: str | None, limit: int, **filters: str | None) -> Page[Job]:
     """Newest first."""
-    query = select(JobRow).filter_by(**{name: value for name, value in filters.items() if value is not None})
+    query = select(JobRow, ResultRow).outerjoin(ResultRow).options(defer(ResultRow.manifest))
+    query = query.where(*(getattr(JobRow, name) == value for name, value in filters.items() if value is not None))
     if after:
         query = query.where(JobRow.id < after)
-    query = query.add_columns(ResultRow).outerjoin(ResultRow).options(defer(ResultRow.manifest))
     with database.read() as session:
         rows = session.execute(query.order_by(JobRow.id.desc()).limit(limit + 1)).all()
         rooms = live_rooms(session)
