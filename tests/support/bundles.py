@@ -82,18 +82,28 @@ def change_paged_positions(bundle, through):
     rewrite(bundle / "paged" / LANGUAGE_GRAPH, lambda model: reroute(model.input("position_ids"), through))
 
 
-def favour_token_in_long_prompts(bundle, token, length=500):
-    """Past this many tokens the graph says one token for ever, in the stateful and the paged form alike."""
+def favour_token(graph, token, after=-1):
+    """Past this position the language graph says one token for ever, paged or not."""
 
     def change(model):
-        logits = model.output("logits").get_node().input(0)
-        bias = np.zeros(logits.get_partial_shape()[2].get_length(), np.float32)
-        bias[token] = 1e4
-        positions = model.input("position_ids")
-        furthest = ops.reduce_max(positions, np.arange(len(positions.get_partial_shape())))
-        is_long = ops.convert(ops.greater(furthest, np.int64(length)), "f32")
-        logits.replace_source_output(ops.add(logits.get_source_output(), ops.multiply(is_long, bias)).output(0))
-        model.output(0).set_names({"logits"})
+        head = next(weight for weight in graph_weights(model) if weight.name == "lm_head")
+        late = ops.convert(ops.greater(model.input("position_ids"), np.int64(after)), "f32")
+        push = ops.multiply(ops.unsqueeze(late, np.int64(-1)), 100 * head.rows(token, token + 1)[0])
+        reroute(head.consumer.input_value(0), lambda hidden: ops.add(hidden, push))
 
-    rewrite(bundle / LANGUAGE_GRAPH, change)
-    write_paged(bundle)
+    rewrite(graph, change)
+
+
+def spell_out_attention(graph, layers):
+    """Replace the first SDPA nodes by products and a softmax, as an export with eager attention has them."""
+
+    def change(model):
+        for node in [op for op in model.get_ordered_ops() if op.get_type_name() == "ScaledDotProductAttention"][
+            :layers
+        ]:
+            query, key, value, mask, scale = node.input_values()
+            scores = ops.add(ops.multiply(ops.matmul(query, key, False, True), scale), mask)
+            attended = ops.matmul(ops.softmax(scores, -1), value, False, False)
+            reroute(node.output(0), lambda _, attended=attended: attended)
+
+    rewrite(graph, change)

@@ -27,7 +27,7 @@ def test_near_ties_pass_and_arbitrary_tokens_do_not_however_flat_the_logits(spre
     logits = spread * torch.randn(24, 1000)
 
     def judged(tokens):
-        return is_far_off(surprises(logits, Reply(tokens.tolist(), False, True, 0, 0), {0}), share=1 / 2)
+        return is_far_off(surprises(logits, Reply(tokens.tolist(), False, 0, 0), {0}), share=1 / 2)
 
     assert not judged((logits + 0.4 * spread * torch.randn_like(logits)).argmax(-1))
     assert judged(torch.randint(1000, (24,)))
@@ -35,6 +35,6 @@ def test_near_ties_pass_and_arbitrary_tokens_do_not_however_flat_the_logits(spre
 
 def test_an_ending_counts_as_the_likeliest_end_token():
     logits = torch.tensor([[-9.0, 9.0, 0.0, 0.0, 0.0]])
-    empty = Reply([], True, True, 0, 0)
+    empty = Reply([], True, 0, 0)
     assert surprises(logits, empty, {0, 1}).tolist() == [0]
     assert surprises(logits, empty, {0}).item() > 1

@@ -129,17 +129,10 @@ def test_a_target_is_measured_on_every_sample_and_gives_the_figure_reached(bundl
     assert f"KL is {verdict.quality.kl:.3g}" in verdict.cause
 
 
-@pytest.mark.parametrize(
-    ("fault", "named"),
-    [
-        (lambda reply: {"finite": False}, "not finite"),
-        (lambda reply: {"tokens": [(token * 7 + n) % 200 + 20 for n, token in enumerate(reply.tokens)]}, "is far from"),
-    ],
-)
-def test_the_gate_judges_what_the_runtime_says(verifier, bundle, monkeypatch, fault, named):
+def test_the_gate_refuses_one_answer_of_arbitrary_tokens(verifier, bundle, monkeypatch):
     def serve(*arguments, real=gate.serve_paged):
         served = real(*arguments)
-        served.replies[-1] = dataclasses.replace(served.replies[-1], **fault(served.replies[-1]))
+        served.replies[-1] = dataclasses.replace(served.replies[-1], tokens=[*range(100, 124)], ended=False)
         return served
 
     monkeypatch.setattr(gate, "serve_paged", serve)
@@ -147,8 +140,26 @@ def test_the_gate_judges_what_the_runtime_says(verifier, bundle, monkeypatch, fa
     verdict = verifier.run(bundle)
 
     assert (verdict.passed, verdict.repairable) == (False, True)
-    assert "tokens with a picture the answer" in verdict.cause
-    assert named in verdict.cause
+    assert "tokens with a picture the answer is far from" in verdict.cause
+
+
+@pytest.mark.parametrize("family", ["llava", "smolvlm"])
+def test_logits_that_are_not_finite_only_on_long_prompts_are_refused(tmp_path, family):
+    def spoil(model):
+        tokens = ops.reduce_prod(ops.shape_of(model.input("inputs_embeds")), [0])
+        root = ops.sqrt(ops.convert(ops.subtract(np.int64(128 * 500), tokens), "f32"))
+        reroute(model.output("logits").get_node().input_value(0), lambda x: ops.add(x, ops.subtract(root, root)))
+        model.output(0).set_names({"logits"})
+
+    bundle = copy_of_bundle(family, tmp_path)
+    rewrite(bundle / LANGUAGE_GRAPH, spoil)
+    write_paged(bundle)
+
+    verdict = verifier_of(float_export(family)).run(bundle)
+
+    assert verdict.repairable
+    assert verdict.checks[-1].name.startswith("gate")
+    assert "the logits are not finite" in verdict.cause
 
 
 @pytest.mark.parametrize("publish", [False, True])

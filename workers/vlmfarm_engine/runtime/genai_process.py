@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 import os
 import sys
 import threading
@@ -24,6 +23,7 @@ _GREEDY = {
     "num_return_sequences": 1,
     "min_new_tokens": 0,
     "repetition_penalty": 1.0,
+    "logprobs": 1,  # GenAI then fails on logits that are not finite. Otherwise it would say token 0.
 }
 
 
@@ -50,9 +50,8 @@ def _reply(pipeline: Any, question: str, pictures: list[Any], max_tokens: int, e
     result = pipeline.generate(question, images=pictures, generation_config=config, streamer=recorder)
     seconds = time.perf_counter() - start
     length = next((index for index, token in enumerate(recorder.tokens) if token in end_tokens), len(recorder.tokens))
-    finite = not any(map(math.isnan, result.scores))
     first_token_seconds = result.perf_metrics.get_ttft().mean / 1000
-    return Reply(recorder.tokens[:length], length < max_tokens, finite, first_token_seconds, seconds)
+    return Reply(recorder.tokens[:length], length < max_tokens, first_token_seconds, seconds)
 
 
 def _serve(folder: Path) -> None:

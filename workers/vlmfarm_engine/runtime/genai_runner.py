@@ -12,10 +12,11 @@ import numpy as np
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_engine.families.base import Family
 from vlmfarm_engine.runtime.graph_model import thread_settings
-from vlmfarm_engine.runtime.serving import Reply, Served, ServingError, last_words
+from vlmfarm_engine.runtime.serving import NotFiniteError, Reply, Served, ServingError, last_words
 from vlmfarm_engine.sample import Sample
 
 _KILLED = -9
+_NOT_FINITE = "log_sum_exp was not computed"  # What GenAI's sampler says when that sum is NaN.
 
 
 def serve_genai(family: Family, ov_config: dict[str, str], samples: Sequence[Sample], max_tokens: int) -> Served:
@@ -52,4 +53,6 @@ def _run(folder: Path) -> None:
         )
     if status != 0:
         said = last_words(log.read_text(errors="replace"))
+        if _NOT_FINITE in said:
+            raise NotFiniteError
         raise ServingError(f"{said} (exit status {status})".lstrip())

@@ -9,7 +9,7 @@ from vlmfarm_engine.families.base import Family
 from vlmfarm_engine.prompt import Prompt
 from vlmfarm_engine.runtime.decoders import PagedDecoder
 from vlmfarm_engine.runtime.graph_model import GraphModel
-from vlmfarm_engine.runtime.serving import Reply, Served, ServingError, last_words
+from vlmfarm_engine.runtime.serving import NotFiniteError, Reply, Served, ServingError, last_words
 from vlmfarm_engine.sample import Sample
 
 
@@ -30,10 +30,11 @@ def serve_paged(
 
 def _reply(model: GraphModel, prompt: Prompt, max_tokens: int) -> Reply:
     start = time.perf_counter()
-    tokens, times, finite = [], [], True
+    tokens, times = [], []
     for token, logits in model.steps(prompt, max_tokens):
         times.append(time.perf_counter() - start)
         tokens.append(token)
-        finite &= bool(logits.isfinite().all())
+        if not logits.isfinite().all():
+            raise NotFiniteError
     ended = tokens[-1] in model.family.end_tokens
-    return Reply(tokens[:-1] if ended else tokens, ended, finite, times[0], times[-1])
+    return Reply(tokens[:-1] if ended else tokens, ended, times[0], times[-1])

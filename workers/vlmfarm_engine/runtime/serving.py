@@ -8,7 +8,6 @@ class Reply:
     tokens: list[int]
     """Without the end token."""
     ended: bool
-    finite: bool
     first_token_seconds: float
     seconds: float
 
@@ -22,6 +21,10 @@ class Served:
 
 class ServingError(Exception):
     """The runtime could not load the bundle, or failed while it answered."""
+
+
+class NotFiniteError(Exception):
+    """The runtime came to logits that are not finite."""
 
 
 def last_words(error: object) -> str:

@@ -13,7 +13,7 @@ from vlmfarm_engine.runtime.genai_runner import serve_genai
 from vlmfarm_engine.runtime.graph_model import answer_text
 from vlmfarm_engine.runtime.graphs import core
 from vlmfarm_engine.runtime.paged_runner import serve_paged
-from vlmfarm_engine.runtime.serving import Reply, Served, ServingError
+from vlmfarm_engine.runtime.serving import NotFiniteError, Reply, Served, ServingError
 from vlmfarm_engine.sample import Sample
 from vlmfarm_engine.verify import cases
 from vlmfarm_engine.verify.budget import Budget
@@ -40,8 +40,9 @@ class Case:
 class Outcome:
     check: Check
     figures: RuntimeFigures | None = None
-    """None if the runtime could not run the bundle at all."""
     replies: Sequence[Reply] = ()
+    runs: bool = True
+    """False if the runtime cannot serve the bundle at all, which no precision would change."""
 
 
 def serving_settings(by_genai: bool) -> dict[str, dict[str, str]]:
@@ -101,7 +102,9 @@ class Gate:
             else:
                 served = serve_paged(bundle, config, samples, self.answer_tokens, self._image_tokens)
         except ServingError as error:
-            return Outcome(conclude(f"gate: {name}", [f"the runtime cannot serve the bundle: {error}"], ""))
+            return Outcome(conclude(f"gate: {name}", [f"the runtime cannot serve the bundle: {error}"], ""), runs=False)
+        except NotFiniteError:
+            return Outcome(conclude(f"gate: {name}", ["the logits are not finite"], ""))
         surprise = self._surprises(served.replies)
         problems = [
             f"on a prompt of {case} the answer {symptom}"
@@ -130,8 +133,6 @@ class Gate:
         return [self._judged[key] for key in keys]
 
     def _symptom(self, index: int, reply: Reply, surprise: Tensor) -> str | None:
-        if not reply.finite:
-            return "has logits that are not finite"
         text = answer_text(self._source, reply.tokens)
         if not text and surprise.max() > 1 / 2:
             return "is empty, and the float model's is not"

@@ -133,7 +133,7 @@ class Verifier:
         outcomes = self._gate.run(family)
         verdict.checks += [outcome.check for outcome in outcomes]
         verdict.runtimes = [outcome.figures for outcome in outcomes if outcome.figures]
-        verdict.repairable = not verdict.passed and outcomes[-1].figures is not None
+        verdict.repairable = not verdict.passed and outcomes[-1].runs
         return outcomes[0].replies
 
     def _add_examples(self, verdict: Verdict, replies: Sequence[Reply], own_answers: list[list[int]]) -> None:
