@@ -5,15 +5,16 @@ export function showTrouble(message) {
   trouble.hidden = !message;
 }
 
-/** Runs `step` again and again, through outages, until it returns true or the user leaves the page. */
+/** Runs `step` again and again, through outages, and gives its first true result. Leaving the page aborts it. */
 export async function poll(signal, milliseconds, step) {
   let troubled = false;
-  while (!signal.aborted) {
+  for (;;) {
+    signal.throwIfAborted();
     try {
       const done = await step();
       if (troubled) showTrouble("");
       troubled = false;
-      if (done) return;
+      if (done) return done;
     } catch (error) {
       if (signal.aborted || !(error.mayPass || error instanceof TypeError)) throw error;
       showTrouble(`${error.message} Trying again…`);

@@ -1,7 +1,7 @@
 import { call, collect, request } from "../api.js";
 import { h, render } from "../dom.js";
 import { clock, duration, percent, secondsBetween } from "../format.js";
-import { badge, card, empty, recipe } from "../parts.js";
+import { badge, card, empty, recipe, table } from "../parts.js";
 import { poll, showTrouble } from "../poll.js";
 import { reportCard, resultCard } from "./result.js";
 
@@ -26,11 +26,11 @@ export async function showJob(main, parameters, signal) {
   await poll(signal, 1000, async () => {
     const job = await call(path, { signal });
     events.push(...(await collect(`${path}/events`, { query: { after: events.at(-1)?.id }, signal })));
-    render(summary, heading(job), progressCard(job, events), job.result && resultCard(job));
+    render(summary, heading(job), progressCard(job, events), job.result && resultCard(job), deliveriesCard(job));
     if (job.result && !report.hasChildNodes()) report.append(await reportCard(path, signal));
     await log.read();
     log.showWith(() => render(record, card("History", history(events)), card("Log", log.node())));
-    return job.status === "succeeded";
+    return job.status === "succeeded" && !job.deliveries?.some((delivery) => delivery.next_try_at);
   });
 }
 
@@ -93,6 +93,11 @@ function timeLeft(job, events) {
   const start = events.findLast((event) => event.kind === "started");
   if (!start || job.progress < 0.1) return "";
   return `, about ${duration((secondsBetween(start.time) * (1 - job.progress)) / job.progress)} left`;
+}
+
+function deliveriesCard({ deliveries }) {
+  const columns = { Target: (it) => it.target, Event: (it) => it.event, Status: (it) => it.status, Detail: (it) => it.detail };
+  return deliveries?.length > 0 && card("Deliveries", table(columns, deliveries));
 }
 
 function history(events) {

@@ -5,9 +5,9 @@ import { address, card, empty, figure } from "../parts.js";
 import { poll } from "../poll.js";
 
 export async function showNewJob(main, parameters, signal) {
-  // This also asks for a token before the user has typed anything.
-  await poll(signal, 2000, () => call("queue", { signal }));
-  const form = buildForm();
+  // The call to `queue` asks for a token before the user has typed anything.
+  const [, api] = await poll(signal, 2000, () => Promise.all([call("queue", { signal }), call("openapi.json", { signal })]));
+  const form = buildForm(api.components.schemas.Quantization.properties);
   const estimate = h("div", { "aria-live": "polite" });
   main.append(h("h1", {}, "New job"), h("div", { class: "columns" }, form, card("Estimate", estimate)));
   form.elements.model.focus();
@@ -29,7 +29,7 @@ export async function showNewJob(main, parameters, signal) {
   });
 }
 
-function buildForm() {
+function buildForm(schema) {
   const field = (name, label, hint, control) => {
     Object.assign(control, { id: name, name });
     control.setAttribute("aria-describedby", `${name}-hint`);
@@ -38,8 +38,7 @@ function buildForm() {
   };
   const text = (attributes) => h("input", { autocapitalize: "off", spellcheck: "false", ...attributes });
   const count = (attributes) => h("input", { type: "number", ...attributes });
-  const choice = (...values) => h("select", {}, values.map((value) => h("option", {}, value)));
-  const formats = ["int4", "int8", "fp16", "fp32", "nf4", "mxfp4", "cb4", "int3", "int2"];
+  const choice = (it) => h("select", {}, [...new Set([it.default, ...it.enum])].map((value) => h("option", {}, value)));
   const example = "HuggingFaceTB/SmolVLM-256M-Instruct";
   return h(
     "form",
@@ -50,10 +49,10 @@ function buildForm() {
       { class: "fields" },
       field("name", "Name", "Optional.", text()),
       field("revision", "Revision", "A branch, tag or commit.", text({ placeholder: "main" })),
-      field("weight_format", "Weight format", "For the language model.", choice(...formats)),
-      field("method", "Method", "Our solver at three efforts, or NNCF.", choice("auto", "fast", "best", "nncf")),
+      field("weight_format", "Weight format", "For the language model.", choice(schema.weight_format)),
+      field("method", "Method", "Our solver at three efforts, or NNCF.", choice(schema.method)),
       field("group_size", "Group size", "-1 is per channel.", count({ min: -1, placeholder: "chosen per layer" })),
-      field("num_samples", "Samples", "The most to calibrate on.", count({ min: 1, placeholder: "32" })),
+      field("num_samples", "Samples", "The most to calibrate on.", count({ min: 1, placeholder: schema.num_samples.default })),
       field("dataset", "Sample set", "builtin, textvqa, an upload's id or a path.", text({ placeholder: "builtin" })),
       field("archive", "Or upload your own", "A zip or tar of pictures and questions.", h("input", { type: "file" })),
       field("max_kl", "Quality target", "The most KL from the float model.", count({ min: 0, step: "any", placeholder: "none" })),
