@@ -10,8 +10,10 @@ from vlmfarm_storage.records import counters, deliveries
 
 @pytest.fixture(params=["sqlite", "postgres"])
 def ledger(request, tmp_path):
-    url = request.getfixturevalue("postgres").new_database() if request.param == "postgres" else None
-    with Ledger(tmp_path, database_url=url) as ledger:
+    settings = (
+        {"database_url": request.getfixturevalue("postgres").new_database()} if request.param == "postgres" else {}
+    )
+    with Ledger(tmp_path, **settings) as ledger:
         yield ledger
 
 

@@ -2,14 +2,18 @@
 
 import json
 import time
+from pathlib import Path
 
 import pytest
 
+from tests.support.checkpoints import checkpoint
 from tests.support.farm import Farm, kill
+from tests.support.inputs import noise
 from tests.support.ledger import Ledger
 from tests.support.programs import program_or_skip
 from tests.support.registries import Gateway, Mlflow, deliveries, replay
 from tests.support.services import wait_until
+from vlmfarm_storage.objects import open_store
 from vlmfarm_workers.registries.webhook import signature
 
 SECRET = "a secret that MLflow shares"
@@ -25,6 +29,10 @@ def mlflow():
 def gateway(mlflow):
     with Gateway(mlflow) as gateway:
         yield gateway
+
+
+def rule_settings(url, rules):
+    return {"mlflow_url": url, "mlflow_rules": json.dumps(rules), "mlflow_webhook_secret": SECRET}
 
 
 def aliased(mlflow, name):
@@ -81,12 +89,8 @@ def test_a_twin_from_a_late_request_is_removed(tmp_path, mlflow, gateway):
 
 def test_a_new_version_becomes_one_job_and_one_child_even_if_the_farm_dies_registering_it(tmp_path, mlflow, gateway):
     rules = [{"models": "*", "job": {"model": "{source}/model", "quantization": {"group_size": 64}}}]
-    settings = {"mlflow_url": gateway.url, "mlflow_rules": json.dumps(rules), "mlflow_webhook_secret": SECRET}
-    with Farm(tmp_path, lease_seconds=5, admin_token="t" * 16, mlflow_alias="candidate", **settings) as farm:
-        events = [{"entity": "MODEL_VERSION", "action": "CREATED"}]
-        hook = mlflow.call(
-            "POST", "webhooks", name="farm", url=f"{farm.url}/hooks/mlflow", secret=SECRET, events=events
-        )
+    settings = rule_settings(gateway.url, rules) | {"admin_token": "t" * 16, "mlflow_alias": "candidate"}
+    with Farm(tmp_path, lease_seconds=5, **settings) as farm, mlflow.calling(farm, SECRET):
         experiment = mlflow.call("POST", "experiments/create", name="tuning", artifact_location=farm.sources.as_uri())
         run = mlflow.call("POST", "runs/create", **experiment)["run"]["info"]["run_id"]
         logged = farm.sources / run / "artifacts" / "tuned"
@@ -107,13 +111,34 @@ def test_a_new_version_becomes_one_job_and_one_child_even_if_the_farm_dies_regis
         assert (child["tags"]["vlmfarm.parent"], aliased(mlflow, "vlm-int4")) == ("models:/vlm/1", "1")
         assert farm.http.get(child["source"] + "manifest.json").json()["quality"]["kl"] == 0.04
         assert len(farm.get("/jobs")["items"]) == 1
-        mlflow.call("DELETE", f"webhooks/{hook['webhook']['webhook_id']}")
+
+
+def test_a_registered_checkpoint_is_compressed_and_the_manuals_script_finds_it_and_gets_an_answer(
+    tmp_path, mlflow, cluster, s3_url, monkeypatch
+):
+    source, store = checkpoint("llava"), open_store(s3_url)
+    for file in source.iterdir():
+        store.put_file(file.name, file)
+    rules = [{"models": "my-vlm", "job": {"quantization": {"num_samples": 2, "method": "fast"}}}]
+    settings = rule_settings(mlflow.url, rules) | {"source_roots": s3_url, "mlflow_alias": "candidate"}
+    with Farm(tmp_path, cluster, real_engine=True, **settings) as farm, mlflow.calling(farm, SECRET):
+        mlflow.register("my-vlm", s3_url)
+        [job] = wait_until(lambda: farm.get("/jobs")["items"], "the job")
+        farm.wait(job["id"], timeout=800)
+        deliveries(farm, job["id"])
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow.url)
+    noise(0).save("photo.jpg")
+    manual = (Path(__file__).parents[2] / "docs/serving.md").read_text(encoding="utf-8")
+    exec(manual.split("```python")[1].split("```")[0], script := {})
+    assert script["answer"].texts[0]
 
 
 @pytest.fixture
 def inbound(tmp_path, mlflow):
     rules = [{"models": "vlm-*", "job": {"name": "{name}.v{version}", "priority": 5}}, {"models": "*-vl"}]
-    settings = {"mlflow_url": mlflow.url, "mlflow_rules": rules, "mlflow_webhook_secret": SECRET}
+    settings = rule_settings(mlflow.url, rules)
     places = {
         "source_roots": ["s3://bucket/models", str(tmp_path)],
         "mlflow_artifacts_destination": "s3://bucket/models",

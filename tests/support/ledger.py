@@ -4,25 +4,20 @@ import json
 import tempfile
 from pathlib import Path
 
-from fastapi.testclient import TestClient
-
+from tests.support.api import api_client
 from tests.support.quick_engine import write_bundle
-from vlmfarm_api.app import create_app
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
-from vlmfarm_core.settings import load_settings
 from vlmfarm_storage.layout import bundle_prefix
 from vlmfarm_storage.records import attempts, waiting
 from vlmfarm_workers.publishing import upload_bundle
 from vlmfarm_workers.registries.courier import Courier
-from vlmfarm_workers.services import Services
 
 
 class Ledger:
     def __init__(self, folder, **settings):
-        self.services = Services(load_settings(data_dir=folder, **{"retry_seconds": 0} | settings))
+        self.http = api_client(folder, **{"retry_seconds": 0} | settings)
+        self.services = self.http.services
         self.database, self.settings = self.services.database, self.services.settings
-        self.database.migrate()
-        self.http = TestClient(create_app(self.services), base_url="http://127.0.0.1")
 
     def __enter__(self):
         return self

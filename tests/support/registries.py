@@ -4,7 +4,7 @@ import base64
 import os
 import signal
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
@@ -51,6 +51,15 @@ class Mlflow(Server):
         """Oldest first, each with its tags as a dict."""
         found = self.call("GET", "model-versions/search", order_by="version_number").get("model_versions", [])
         return [v | {"tags": {t["key"]: t["value"] for t in v.get("tags", [])}} for v in found if v["name"] == name]
+
+    @contextmanager
+    def calling(self, farm, secret):
+        events = [{"entity": "MODEL_VERSION", "action": "CREATED"}]
+        hook = self.call("POST", "webhooks", name="farm", url=f"{farm.url}/hooks/mlflow", secret=secret, events=events)
+        try:
+            yield
+        finally:
+            self.call("DELETE", f"webhooks/{hook['webhook']['webhook_id']}")
 
     def register(self, name, source, **fields):
         self.http.post("registered-models/create", json={"name": name})
