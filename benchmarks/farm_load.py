@@ -97,11 +97,22 @@ def time_batch(farm, count, seconds):
     return seconds_between(jobs[0]["created_at"], max(job["finished_at"] for job in jobs))
 
 
+def time_cancel(farm):
+    model = farm.model(hold=True)
+    job_id = farm.submit(model)
+    model.wait_for_run()
+    started = time.perf_counter()
+    farm.http.post(f"/jobs/{job_id}/cancel").raise_for_status()
+    wait_until(lambda: not farm.engine_processes())
+    return time.perf_counter() - started
+
+
 def measure_workers(folder, cluster, count, seconds):
     with Farm(f"{folder}/workers", cluster) as farm:
         jobs = [farm.wait(farm.submit()) for _ in range(20)]
         waits = [seconds_between(job["created_at"], job["started_at"]) for job in jobs]
         print(f"start on an idle worker: median {statistics.median(waits):.3f} s, longest {max(waits):.3f} s")
+        print(f"cancel until the engine is gone: longest {max(time_cancel(farm) for _ in range(3)):.2f} s")
         alone = time_batch(farm, count, seconds)
         for _ in range(7):
             farm.start_worker()

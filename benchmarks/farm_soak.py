@@ -83,7 +83,7 @@ def submit(farm, random, fault):
 def cancel_near_the_end(farm, job_id, model, random):
     wait_until(model.runs, "the job's turn", timeout=900)
     model.release()
-    time.sleep(random.uniform(0, 0.3))
+    time.sleep(random.uniform(0, 0.8))
     return job_id, {200: "cancelled", 409: "succeeded"}[post(farm, f"/jobs/{job_id}/cancel").status_code]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from filelock import FileLock
 from sqlalchemy import URL, Engine, create_engine, event, make_url, text
-from sqlalchemy.exc import ArgumentError, DBAPIError, InterfaceError, InternalError, OperationalError
+from sqlalchemy.exc import ArgumentError, DataError, DBAPIError, IntegrityError, ProgrammingError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from sqlalchemy.orm import Session
 
@@ -32,7 +32,9 @@ class Database:
         try:
             with Session(self.engine, expire_on_commit=False, info=self._info) as session:
                 yield session
-        except (OperationalError, InterfaceError, InternalError, PoolTimeoutError) as error:
+        except (IntegrityError, ProgrammingError, DataError):
+            raise  # the statement's fault, and no outage
+        except (DBAPIError, PoolTimeoutError) as error:
             cause = str(error.orig if isinstance(error, DBAPIError) else error).partition("\n")[0]
             raise VlmfarmError(ErrorCode.STORAGE_UNAVAILABLE, f"Cannot use the database: {redact(cause)}") from error
 

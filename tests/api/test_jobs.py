@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -105,3 +107,10 @@ def test_bad_input_is_a_problem_that_names_the_cause(refusing_api, content, stat
 def test_a_body_without_its_content_type_says_what_to_send(refusing_api):
     answer = refusing_api.post("/jobs", content='{"model": "a/b"}', headers={"Content-Type": "text/plain"})
     assert (answer.status_code, "application/json" in answer.json()["detail"]) == (415, True)
+
+
+def test_the_api_imports_nothing_that_only_workers_install():
+    check = (
+        "import sys, vlmfarm_api.server; print(*{'torch', 'openvino', 'numpy', 'joblib', 'psutil'} & {*sys.modules})"
+    )
+    assert subprocess.check_output([sys.executable, "-c", check], text=True).split() == []

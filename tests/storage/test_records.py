@@ -113,3 +113,9 @@ def test_a_late_sweep_spares_the_progress_of_a_job_that_runs_again(database, job
     sweeps.sweep(database, store, 60)
 
     assert [found.key for found in store.list()] == [f"progress/{job_id}/layer"]
+
+
+def test_a_damaged_database_file_is_named(tmp_path):
+    (tmp_path / "db").write_text("not SQLite" * 100)
+    with pytest.raises(VlmfarmError, match="not a database"):
+        Database(f"sqlite:///{tmp_path}/db").migrate()

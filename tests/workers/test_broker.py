@@ -35,3 +35,10 @@ def test_a_broker_that_is_down_is_named_without_its_password(tmp_path):
     with pytest.raises(VlmfarmError, match=f"broker.*{port}") as raised:
         Broker(Settings(data_dir=tmp_path, broker_url=f"redis://:hunter2@127.0.0.1:{port}")).check()
     assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize("url", ["redis://:hunter2/x@127.0.0.1:6379/0", "redsi://:hunter2@127.0.0.1"])
+def test_a_malformed_address_is_named_without_its_password(tmp_path, url):
+    with pytest.raises(VlmfarmError, match="VLMFARM_BROKER_URL") as raised:
+        Broker(Settings(data_dir=tmp_path, broker_url=url))
+    assert "hunter2" not in str(raised.value)

@@ -3,15 +3,18 @@
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from queue import SimpleQueue
 
 from celery import Celery
 from celery.worker import state
 from kombu.transport.sqlalchemy import Transport as SqlTransport
+from sqlalchemy.exc import SQLAlchemyError
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.redaction import redact
 from vlmfarm_core.settings import Settings
+from vlmfarm_storage.objects.folder import disk_errors
 
 log = logging.getLogger(__name__)
 TASK = "vlmfarm.work"
@@ -22,6 +25,11 @@ SqlTransport.polling_interval = 0.2  # it has no option for this, and would wait
 class Broker:
     def __init__(self, settings: Settings) -> None:
         self._app = _celery_app(settings)
+        try:
+            self._transport = self._app.connection_for_write().transport.driver_type
+        except (ValueError, KeyError, ImportError):  # their messages may quote the password
+            message = "VLMFARM_BROKER_URL must look like redis://:password@host:6379/0, its password percent-encoded."
+            raise VlmfarmError(ErrorCode.INVALID_REQUEST, message) from None
         self._unsent: SimpleQueue[None] = SimpleQueue()
         self._sender: threading.Thread | None = None
         self._consumer: threading.Thread | None = None
@@ -42,6 +50,9 @@ class Broker:
         def task() -> None:
             work()
 
+        if self._transport == "sql":  # it keeps every message that it has delivered, and reads past them at each poll
+            with suppress(SQLAlchemyError):
+                self._app.control.purge()
         self._app.set_default()  # where the pool's threads look the task up
         worker = self._app.WorkController(
             hostname=name,
@@ -103,5 +114,6 @@ def _celery_app(settings: Settings) -> Celery:
             "socket_keepalive": True,
         }
     elif settings.broker_url.startswith("sqla+sqlite"):
-        settings.data_dir.mkdir(parents=True, exist_ok=True)
+        with disk_errors(settings.data_dir):
+            settings.data_dir.mkdir(parents=True, exist_ok=True)
     return app

@@ -18,12 +18,15 @@ _USUAL_SAMPLES = 32
 
 
 def estimate_job(spec: CompressionSpec, roots: list[str]) -> Estimate:
-    if check_source(spec.model, roots).kind == "hub":
-        return estimate_from_config(spec, _hub_summary(spec.model, spec.revision, hour=int(time.time() / 3600)))
-    return estimate_from_config(spec, read_config(spec.model, roots, spec.revision))
+    kind = check_source(spec.model, roots).kind
+    if kind == "hub":
+        summary = _hub_summary(spec.model, spec.revision, hour=int(time.time() / 3600))
+    else:
+        summary = read_config(spec.model, roots, spec.revision)
+    return estimate_from_config(spec, summary, downloaded=kind != "folder")
 
 
-def estimate_from_config(spec: CompressionSpec, summary: ModelSummary) -> Estimate:
+def estimate_from_config(spec: CompressionSpec, summary: ModelSummary, downloaded: bool = True) -> Estimate:
     width, mlp, vocabulary = _sizes(summary.config)
     dtype = summary.config.get("dtype") or summary.config.get("torch_dtype")
     parameters = summary.weights_size // (4 if dtype == "float32" else 2)
@@ -38,9 +41,9 @@ def estimate_from_config(spec: CompressionSpec, summary: ModelSummary) -> Estima
     if recipe.method == "nncf":
         memory += 2.5 * parameters
     export = max(summary.weights_size, 2 * parameters)
-    disk = (
-        summary.weights_size + export + 2 * parameters + 4 * statistics + 8192 * min(width, 16384) * recipe.num_samples
-    )
+    activations = 8192 * min(width, 16384) * recipe.num_samples
+    # The compressed model is there three times over: as progress, in the cache and in the bundle.
+    disk = downloaded * summary.weights_size + export + 2 * parameters + 4 * statistics + activations
 
     # About half of the time goes on the samples.
     effort = _SECONDS_PER_BILLION[recipe.method] * (1 + recipe.num_samples / _USUAL_SAMPLES) / 2

@@ -20,7 +20,7 @@ class MlflowRegistry:
 
     def __init__(self, settings: Settings) -> None:
         self._api = MlflowApi(settings)
-        self._settings = settings
+        self._alias = settings.mlflow_alias
 
     def deliver(self, claim: Claim, still_claimed: Callable[[], bool]) -> str:
         model = Announcement.model_validate_json(claim.body).data.result
@@ -30,13 +30,12 @@ class MlflowRegistry:
             self._create_model(name)
             if not still_claimed():
                 raise DeliveryError("Another process has taken the delivery over.")
-            source = self._source(model, claim.job_id)
-            made = self._api.call("POST", "model-versions/create", name=name, source=source, tags=_tags(model))
+            made = self._api.call("POST", "model-versions/create", name=name, source=_source(model), tags=_tags(model))
             versions = sorted({*self._versions(name, model), int(made["model_version"]["version"])})
         version, *twins = map(str, versions)
         for twin in twins:  # an earlier try's request reached the server late
             self._api.call("DELETE", "model-versions/delete", name=name, version=twin)
-        if (alias := self._settings.mlflow_alias) and not self._names_later_model(name, alias, model):
+        if (alias := self._alias) and not self._names_later_model(name, alias, model):
             self._api.call("POST", "registered-models/alias", name=name, alias=alias, version=version)
         return f"models:/{name}/{version}"
 
@@ -53,12 +52,6 @@ class MlflowRegistry:
             if error.code != "RESOURCE_ALREADY_EXISTS":
                 raise
 
-    def _source(self, model: PublishedModel, job_id: str) -> str:
-        """MLflow takes no local folder as a source, so a bundle in one is named by its place on our API."""
-        if model.uri.startswith("file:"):
-            return f"{self._settings.url.rstrip('/')}/jobs/{job_id}/artifacts/"
-        return model.uri
-
     def _names_later_model(self, name: str, alias: str, model: PublishedModel) -> bool:
         """So that a replay never moves the alias back."""
         aliases = self._api.call("GET", "registered-models/get", name=name)["registered_model"].get("aliases", [])
@@ -67,6 +60,11 @@ class MlflowRegistry:
         current = self._api.call("GET", "registered-models/alias", name=name, alias=alias)["model_version"]
         times = [tag["value"] for tag in current.get("tags", []) if tag["key"] == _TIME_TAG]
         return any(datetime.fromisoformat(time) > model.published_at for time in times)
+
+
+def _source(model: PublishedModel) -> str:
+    """MLflow takes neither a local folder nor our API's address, so a bundle in a folder gets a mere name."""
+    return f"vlmfarm://results/{model.result_id}/" if model.uri.startswith("file:") else model.uri
 
 
 def _tags(model: PublishedModel) -> list[dict[str, str]]:
