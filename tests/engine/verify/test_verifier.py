@@ -13,6 +13,8 @@ from tests.support.bundles import (
     change_paged_positions,
     copy_of_bundle,
     multiply_scales,
+    reroute,
+    rewrite,
     rounded_bundle,
     verifier_of,
 )
