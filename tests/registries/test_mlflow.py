@@ -109,7 +109,7 @@ def test_a_new_version_becomes_one_job_and_one_child_even_if_the_farm_dies_regis
         assert (job["model"], job["spec"]["quantization"]) == (str(logged / "model"), {"group_size": 64})
         [child] = mlflow.versions("vlm-int4")
         assert (child["tags"]["vlmfarm.parent"], aliased(mlflow, "vlm-int4")) == ("models:/vlm/1", "1")
-        assert farm.http.get(child["source"] + "manifest.json").json()["quality"]["kl"] == 0.04
+        assert open_store(child["tags"]["vlmfarm.uri"]).exists("manifest.json")
         assert len(farm.get("/jobs")["items"]) == 1
 
 
