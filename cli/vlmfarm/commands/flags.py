@@ -42,7 +42,7 @@ class SpecFlags:
     processor: Annotated[str | None, _source("--processor", "Take the processor from here.", "SOURCE")] = None
     tokenizer: Annotated[str | None, _source("--tokenizer", "Take the tokenizer from here.", "SOURCE")] = None
     trust_remote_code: Annotated[
-        bool | None, _source("--trust-remote-code", "Has effect only for repositories that the operator lists.")
+        bool | None, _source("--trust-remote-code", "Accepted, but no checkpoint's code is ever run.")
     ] = None
     task: Annotated[
         Literal["image-text-to-text", "auto"] | None, _source("--task", "Only image-text-to-text.", "TASK")

@@ -5,7 +5,7 @@ import { bytes, number } from "./format.js";
 import { address, recipe } from "./parts.js";
 
 const HEIGHT = 340;
-const MARGIN = { top: 24, right: 32, bottom: 48, left: 60 };
+const MARGIN = { top: 32, right: 32, bottom: 48, left: 60 };
 const LABEL_CHARACTERS = 22;
 
 /** The jobs that no other beats on both size and KL, smallest first. */

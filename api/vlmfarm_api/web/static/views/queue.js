@@ -1,7 +1,7 @@
 import { call } from "../api.js";
 import { h, render } from "../dom.js";
 import { ago, bytes, duration, number, percent } from "../format.js";
-import { address, badge, card, empty, figure, jobLink, table } from "../parts.js";
+import { address, badge, card, empty, figure, jobLink, recipe, table } from "../parts.js";
 import { poll } from "../poll.js";
 
 const STATUSES = ["queued", "running", "succeeded", "failed", "cancelled"];
@@ -51,7 +51,7 @@ function jobList(jobs, status) {
   if (!jobs.length) return empty("No jobs yet. ", h("a", { href: "#/new" }, "Compress a first model"), ".");
   return table(
     {
-      Job: (job) => [jobLink(job), job.name && h("small", {}, job.model)],
+      Job: (job) => [jobLink(job), h("small", {}, job.name ? job.model : recipe(job))],
       Status: (job) => badge(job.status),
       Detail: detail,
       Sent: (job) => [ago(job.created_at), job.submitted_by && h("small", {}, job.submitted_by)],

@@ -1,4 +1,4 @@
-// A finished job's figures, checks and quality report.
+// A finished job's figures and quality report.
 
 import { call, request } from "../api.js";
 import { h } from "../dom.js";
@@ -8,7 +8,7 @@ import { address, card, empty, figure } from "../parts.js";
 export function resultCard(job) {
   const { uri, size, manifest } = job.result;
   const { quality, checks, source } = manifest;
-  const check = ({ name, passed, detail }) => h("li", { class: passed ? "passed" : "missed" }, h("strong", {}, name), " ", detail);
+  const passed = checks.filter((check) => check.passed);
   return card(
     "Result",
     h(
@@ -17,8 +17,8 @@ export function resultCard(job) {
       figure("Size", bytes(size), `from ${bytes(source.weights_size)} of weights`),
       figure("KL from the float model", number(quality.kl), `± ${number(quality.kl_error, 2)} nats per token`),
       figure("Top-1 agreement", percent(quality.top1, 1), `on ${quality.samples} unseen samples`),
+      figure("Checks passed", `${passed.length} of ${checks.length}`, "on the saved files"),
     ),
-    h("ul", { class: "checks" }, checks.map(check)),
     h("pre", {}, `vlmfarm pull ${job.id} ./bundle`),
     h("p", { class: "spread" }, h("small", {}, uri), h("a", { href: address("/compare", { model: job.model }) }, "Compare with other results")),
   );
