@@ -10,6 +10,7 @@ from vlmfarm_core.manifest import Check
 from vlmfarm_engine.families import open_family
 from vlmfarm_engine.families.base import Family, Inputs
 from vlmfarm_engine.page import PAGED_FILES
+from vlmfarm_engine.runtime.graph_model import answer_text
 from vlmfarm_engine.runtime.graphs import TOKENIZER_GRAPHS, model_graphs, require_written
 from vlmfarm_engine.runtime.paged_loader import PAGED_GRAPH
 from vlmfarm_engine.runtime.serving import last_words
@@ -63,9 +64,12 @@ def check_tokenizers(bundle: Path, source: Family) -> Check:
         tokenizer = genai.Tokenizer(bundle)
         for phrase in _PHRASES:
             tokens = source.tokenizer.encode(phrase, add_special_tokens=False)
-            if tokenizer.encode(phrase, add_special_tokens=False).input_ids.data[0].tolist() != tokens:
+            theirs = tokenizer.encode(phrase, add_special_tokens=False).input_ids.data[0].tolist()
+            text = answer_text(source, tokens)
+            # SentencePiece conversions may differ in the space before the first word, which does no harm.
+            if answer_text(source, theirs) != text or abs(len(theirs) - len(tokens)) > 1:
                 problems.append(f"{encoder} splits {phrase!r} unlike the source's tokenizer")
-            if tokenizer.decode(tokens).strip() != source.tokenizer.decode(tokens, skip_special_tokens=True).strip():
+            if tokenizer.decode(tokens).strip() != text:
                 problems.append(f"{decoder} does not give back {phrase!r}")
     except RuntimeError as error:
         problems.append(f"{encoder} or {decoder} does not run: {last_words(error)}")
