@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import openvino as ov
 from openvino_tokenizers import convert_tokenizer
-from optimum.exporters.openvino.utils import set_simplified_chat_template
+from optimum.exporters.openvino.utils import COMPLEX_CHAT_TEMPLATES
 
 from vlmfarm_core.errors import ErrorCode
 from vlmfarm_engine.families import open_family
@@ -60,9 +60,25 @@ def _export_text_processing(family: Family, out_dir: Path) -> None:
     tokenizer.padding_side = tokenizer.truncation_side = "left"
     with explained(f"Cannot export {' and '.join(TOKENIZER_GRAPHS)}", ErrorCode.EXPORT_FAILED):
         graphs = convert_tokenizer(tokenizer, with_detokenizer=True)
-        set_simplified_chat_template(graphs[0], chat_template)
+        if chat_template:
+            graphs[0].set_rt_info(_genai_template(tokenizer, chat_template), "chat_template")
         for graph, name in zip(graphs, TOKENIZER_GRAPHS, strict=True):
             ov.save_model(graph, out_dir / name)
+
+
+def _genai_template(tokenizer: Any, template: str) -> str:
+    """GenAI tokenizes a chat with no special tokens added, so the template must write the start token itself."""
+    chat = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
+    plain: str = COMPLEX_CHAT_TEMPLATES.get(template, template)
+    start = tokenizer.bos_token
+    if not start or tokenizer.encode("")[:1] != [tokenizer.bos_token_id]:
+        return plain
+    text = tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False)
+    if text.startswith(start):
+        return plain
+    # SentencePiece puts a space before a text, and some of its versions none after a special token.
+    gap = "" if tokenizer.encode(start + text, add_special_tokens=False) == tokenizer.encode(text) else " "
+    return f"{{{{ bos_token + '{gap}' }}}}{plain}"
 
 
 def _write_generation_config(family: Family, tokenizer: Any, out_dir: Path) -> None:

@@ -10,11 +10,10 @@ RENAMES = [
     (r"^model\.vision_tower\.(vision_model\.)?", "vision_tower.vision_model."),
     (r"^model\.", ""),
 ]
-# Pictures come first. Like the real templates as GenAI gets them, these also take a plain string.
+# Like the real templates, these put the pictures first and take no plain string.
 TURN = (
-    "{% if m['content'] is string %}{{ m['content'] }}{% else %}"
-    "{% for c in m['content'] %}{% if c['type'] == 'image' %}{{ '<image>\n' }}{% endif %}{% endfor %}"
-    "{% for c in m['content'] %}{% if c['type'] == 'text' %}{{ c['text'] }}{% endif %}{% endfor %}{% endif %}"
+    "{% for c in m['content'] | selectattr('type', 'equalto', 'image') %}{{ '<image>\n' }}{% endfor %}"
+    "{% for c in m['content'] | selectattr('type', 'equalto', 'text') %}{{ c['text'] }}{% endfor %}"
 )
 VICUNA = (
     "{% for m in messages %}{{ m['role'] | upper }}: " + TURN + " {% endfor %}"

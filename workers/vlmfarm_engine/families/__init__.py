@@ -53,11 +53,6 @@ def check_supported(config: dict[str, Any]) -> None:
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise _unsupported(f"Models of type {model_type!r} are not supported.")
     text_config = config.get("text_config")
-    if config.get("quantization_config") or (isinstance(text_config, dict) and text_config.get("quantization_config")):
-        raise VlmfarmError(
-            ErrorCode.UNSUPPORTED_MODEL,
-            "The model is already quantized (config.json has a quantization_config). Name its float original.",
-        )
     for key, values in FAMILIES[model_type].variants.items():
         if config.get(key) is not None and str(config[key]) not in values:
             raise _unsupported(f"config.json has {key} {config[key]!r}, not {' or '.join(values)}.")
@@ -69,7 +64,7 @@ def check_supported(config: dict[str, Any]) -> None:
 
 
 def linked_config(config: dict[str, Any]) -> str | None:
-    """The model whose config.json describes the vision tower, when this config leaves that to one that we do not know."""
+    """The model whose config.json describes the vision tower, if this config leaves that to one unknown to us."""
     tower = config.get("mm_vision_tower")
     known = tower == "google/siglip-so400m-patch14-384" and config.get("mm_hidden_size", 1152) == 1152
     return tower if isinstance(tower, str) and not known and not config.get("vision_config") else None

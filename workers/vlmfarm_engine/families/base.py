@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+import openvino as ov
 import torch
 from accelerate import init_empty_weights
 from PIL.Image import Image
@@ -22,7 +23,7 @@ from transformers.core_model_loading import rename_source_key
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_engine.families import tracing
 from vlmfarm_engine.families.failures import explained
-from vlmfarm_engine.families.graphs import Graphs
+from vlmfarm_engine.families.graphs import Graphs, graph_path
 from vlmfarm_engine.families.plain_text import break_markers, drop_breaks
 from vlmfarm_engine.families.weights import assign_tensors, read_tensors
 from vlmfarm_engine.prompt import Prompt
@@ -221,9 +222,15 @@ class Family(ABC):
 
     def adopt_export(self, out_dir: Path) -> None:
         """The same as `export`, for a folder that holds graphs already."""
-        for pattern in ("config.json", "openvino_*_model.xml", "openvino_*_model.bin"):
-            for path in self.folder.glob(pattern):
-                shutil.copyfile(path, out_dir / path.name)
+        shutil.copyfile(self.folder / "config.json", out_dir / "config.json")
+        for path in self.folder.glob(graph_path(Path(), "*").name):
+            with explained(f"Cannot use {path.name}"):
+                graph = ov.Core().read_model(path)
+                self.mend(graph)
+                ov.save_model(graph, out_dir / path.name, compress_to_fp16=False)
+
+    def mend(self, graph: ov.Model) -> None:  # noqa: B027
+        """Change a graph of optimum-intel's making that a stock runtime would get wrong."""
 
     def export_config(self, model: Any, out_dir: Path) -> None:
         self.config.save_pretrained(out_dir)

@@ -13,6 +13,10 @@ def graph_path(folder: Path, part: str) -> Path:
     return folder / f"openvino_{part}_model.xml"
 
 
+def input_named(graph: ov.Model, name: str) -> Any | None:
+    return next((port for port in graph.inputs if name in port.names), None)
+
+
 class Graphs:
     """Compiles each part when it is first run. Safe to call from several threads."""
 

@@ -4,7 +4,9 @@ import math
 from pathlib import Path
 from typing import Any, ClassVar
 
+import openvino as ov
 import torch
+from openvino import opset13 as ops
 from optimum.exporters.openvino import model_configs
 from PIL.Image import Image, Resampling
 from torch import Tensor
@@ -14,7 +16,7 @@ from transformers.models.qwen2_vl.modeling_qwen2_vl import VisionRotaryEmbedding
 
 from vlmfarm_engine.families import tracing
 from vlmfarm_engine.families.base import Family, Inputs
-from vlmfarm_engine.families.graphs import Graphs
+from vlmfarm_engine.families.graphs import Graphs, input_named
 
 # The graphs take a mask of patches by patches: 1 GB at this many tokens, and 17 GB at the published limit.
 MAX_PICTURE_TOKENS = 4096
@@ -88,7 +90,8 @@ class Qwen2Vl(Family):
     def _export_parts(self, model: Any, out_dir: Path, parts: list[str]) -> None:
         whole = self.optimum_config(model.config, task="image-text-to-text")
         for part in parts:
-            tracing.export_part(whole.get_model_for_behavior(model, part), whole.with_behavior(part), out_dir, part)
+            module = whole.get_model_for_behavior(model, part)
+            tracing.export_part(module, whole.with_behavior(part), out_dir, part, self.mend)
 
 
 class Qwen25Vl(Qwen2Vl):
@@ -123,6 +126,16 @@ class Qwen3Vl(Qwen2Vl):
         )
         learnt = graphs.run("vision_embeddings_pos", input=corners.T)[0]
         return super().merger_inputs(graphs, patches + (learnt * shares.T[..., None]).sum(0), grid)
+
+    def mend(self, graph: ov.Model) -> None:
+        """For a prompt without a picture GenAI's SDPA back end marks one token only. Spread that over the prompt."""
+        if port := input_named(graph, "visual_pos_masks"):
+            consumers = port.target_inputs
+            shape = ops.gather(ops.shape_of(graph.input("inputs_embeds")), [0, 1], 0)
+            spread = ops.broadcast(ops.reshape(port, [-1], False), ops.reduce_prod(shape, 0, keep_dims=True))
+            mask = ops.reshape(spread, shape, False)
+            for consumer in consumers:
+                consumer.replace_source_output(mask.output(0))
 
 
 def _fit(rows: int, columns: int, limit: int) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import AutoImageProcessor
 
 from vlmfarm_engine.families.base import Family, Inputs
-from vlmfarm_engine.families.graphs import Graphs, graph_path
+from vlmfarm_engine.families.graphs import Graphs, input_named
 from vlmfarm_engine.families.tracing import export_module
 
 VISION = "vision_embeddings"
@@ -47,17 +47,13 @@ class SmolVlm(Family):
         tile = torch.zeros(1, 3, self._tile_size, self._tile_size)
         export_module(_TileEncoder(model, tile), out_dir, VISION, {"pixel_values": tile}, {"pixel_values": [0]})
 
-    def adopt_export(self, out_dir: Path) -> None:
+    def mend(self, graph: ov.Model) -> None:
         """optimum-cli's vision graph takes patch positions, which its runtime gets wrong. Put them inside."""
-        super().adopt_export(out_dir)
-        graph = ov.Core().read_model(graph_path(self.folder, VISION))
-        for port in graph.inputs:
-            if "patch_position_ids" in port.names:
-                positions = ov.opset13.constant(self._whole_tile["patch_position_ids"].numpy(), port.element_type)
-                for consumer in port.target_inputs:
-                    consumer.replace_source_output(positions.output(0))
-                graph.remove_parameter(port.node)
-                ov.save_model(graph, graph_path(out_dir, VISION), compress_to_fp16=False)
+        if port := input_named(graph, "patch_position_ids"):
+            positions = ov.opset13.constant(self._whole_tile["patch_position_ids"].numpy(), port.element_type)
+            for consumer in port.target_inputs:
+                consumer.replace_source_output(positions.output(0))
+            graph.remove_parameter(port.node)
 
     @cached_property
     def _tile_size(self) -> int:

@@ -1,10 +1,11 @@
 """PyTorch modules to OpenVINO graphs, through optimum-intel's exporter."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import openvino as ov
 from optimum.exporters.openvino import convert, model_configs
 from optimum.exporters.openvino.base import OpenVINOConfig
 from optimum.utils import NormalizedConfig
@@ -19,13 +20,21 @@ from vlmfarm_engine.families.graphs import graph_path
 LANGUAGE_RUNTIME_OPTIONS = {"ACTIVATIONS_SCALE_FACTOR": "8.0"}
 
 
-def export_part(module: nn.Module, export_config: Any, out_dir: Path, part: str) -> None:
-    """Write `openvino_<part>_model.xml` as one of optimum-intel's export configs describes it."""
+def export_part(
+    module: nn.Module, export_config: Any, out_dir: Path, part: str, mend: Callable[[ov.Model], None] = lambda _: None
+) -> None:
+    """Write `openvino_<part>_model.xml` as one of optimum-intel's export configs describes it, after `mend`."""
     path = graph_path(out_dir, part)
     stateful = getattr(export_config, "use_past", False)
     if stateful:
         export_config.runtime_options = LANGUAGE_RUNTIME_OPTIONS
+
+    def save(graph: ov.Model, *arguments: Any) -> None:
+        mend(graph)
+        ov.save_model(graph, *arguments)
+
     with (
+        patch.object(convert, "save_model", save),
         explained(f"Cannot export {path.name}", ErrorCode.EXPORT_FAILED),
         # The check traces twice more, to compare placeholders. The verify stage compares real outputs.
         patch.object(convert, "allow_skip_tracing_check", return_value=True),
