@@ -108,7 +108,9 @@ def show(name: str, results: dict[str, Result]) -> None:
     for method, result in results.items():
         figures = [f"{result[key]:.0f}" for key in ("compared", "seconds")]
         figures += [f"{result[key] / 1e9:.2f}" for key in ("resident", "anonymous")]
-        table.add_row(method, *figures, f"{result['size'] / 1e6:.1f}", *(str(result.get(key, "")) for key in ("kl", "top1")))
+        table.add_row(
+            method, *figures, f"{result['size'] / 1e6:.1f}", *(str(result.get(key, "")) for key in ("kl", "top1"))
+        )
     Console(width=120).print(table)
     for method, result in results.items():
         if result["timings"]:
@@ -143,7 +145,9 @@ def main() -> None:
     options = parser.parse_args()
     opt_out_of_telemetry()
     for name in options.workloads:
-        bench = Bench(options.yardstick.resolve(), options.data.resolve(), options.work.resolve() / name, WORKLOADS[name])
+        bench = Bench(
+            options.yardstick.resolve(), options.data.resolve(), options.work.resolve() / name, WORKLOADS[name]
+        )
         results = {method: bench.run(method) for method in options.methods or bench.workload.methods}
         if bench.workload.scored and not options.no_score:
             results = {method: result | bench.score(method) for method, result in results.items()}

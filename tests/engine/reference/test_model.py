@@ -36,7 +36,9 @@ def test_answers_that_share_a_prompt_do_not_see_each_other(model, prompts):
     hidden = model.decoder.run(batch.embeds, batch.layout, batch.layer_inputs)
     for branch, answer in enumerate(answers, 1):
         alone = model.logits(prompts[:1], [answer])[0][1:]
-        torch.testing.assert_close(model.decoder.logits(hidden[batch.layout.branches == branch]), alone, atol=1e-3, rtol=0)
+        torch.testing.assert_close(
+            model.decoder.logits(hidden[batch.layout.branches == branch]), alone, atol=1e-3, rtol=0
+        )
     greedy = model.draw_answers(prompts, 3, 10, temperature=0)
     assert greedy == [[answer] * 3 for answer in model.answer(prompts, 10)]
 
