@@ -15,9 +15,9 @@ class Effort:
 
 
 _EFFORTS = {
-    "fast": Effort(samples=8, answers=3, answer_tokens=40),
-    "auto": Effort(samples=MAX_SAMPLES, answers=2, answer_tokens=64),
-    "best": Effort(samples=MAX_SAMPLES, answers=12, answer_tokens=64),
+    "fast": Effort(samples=8, answers=3, answer_tokens=32),
+    "auto": Effort(samples=MAX_SAMPLES, answers=2, answer_tokens=48),
+    "best": Effort(samples=MAX_SAMPLES, answers=24, answer_tokens=48),
 }
 
 
