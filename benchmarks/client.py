@@ -1,6 +1,6 @@
 """The command line and the web page, at a usual size and at ten times that: python -m benchmarks.client
 
-It needs 16 GB of disk for the 5 GB bundle, and frees it at the end.
+The 5 GB bundle takes several minutes and 16 GB of disk, which is freed at the end.
 """
 
 import argparse

@@ -17,7 +17,7 @@ from vlmfarm.client import Client
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.settings import load_settings
 
-_INHERITED = {f"VLMFARM_{name}" for name in ("CACHE_LIMIT", "WORKER_MEMORY", "ENGINE_COMMAND")}
+_INHERITED = {f"VLMFARM_{name}" for name in ("BF16", "CACHE_LIMIT", "WORKER_MEMORY", "ENGINE_COMMAND")}
 _START_SECONDS = 180
 
 
