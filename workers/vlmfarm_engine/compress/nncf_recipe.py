@@ -46,7 +46,9 @@ def compress_with_nncf(
     except (nncf.ValidationError, nncf.ParameterNotSupportedError, nncf.UnsupportedModelError) as error:
         raise VlmfarmError(ErrorCode.INVALID_REQUEST, f"NNCF cannot run this recipe on this model: {error}") from error
     if graph.has_rt_info(["runtime_options", "KV_CACHE_PRECISION"]):  # optimum-cli sets it on float exports only
-        del graph.get_rt_info()["runtime_options"]["KV_CACHE_PRECISION"]
+        kept = graph.get_rt_info("runtime_options").value
+        del kept["KV_CACHE_PRECISION"]
+        graph.set_rt_info(kept, "runtime_options")
     return graph, _layers(graph, recipe, scaled)
 
 

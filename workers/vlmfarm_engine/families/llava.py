@@ -38,6 +38,12 @@ class Llava(Family):
         """Each view's features, in the prompt's order. There is no `model` when they come from the graphs."""
         return features.flatten(0, 1)
 
+    def export_config(self, model: Any, out_dir: Path) -> None:
+        # optimum-intel takes a prompt with fewer image tokens than this, by default 576, for one of an older form.
+        vision = self.config.vision_config
+        self.config.image_seq_length = (vision.image_size // vision.patch_size) ** 2
+        super().export_config(model, out_dir)
+
     def export_vision(self, model: Any, out_dir: Path) -> None:
         side = self.config.vision_config.image_size
         example = {"pixel_values": torch.zeros(1, 3, side, side)}

@@ -1,0 +1,101 @@
+"""From a sample to a model's inputs: text stays text, and pictures keep to the budget."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests.support.checkpoints import NAMES, checkpoint
+from tests.support.oracles import Blotches
+from vlmfarm_engine.families import open_family, qwen_vl
+from vlmfarm_engine.reference.float32 import compute_in_float32
+from vlmfarm_engine.sample import Sample
+
+each_family = pytest.mark.parametrize("name", NAMES)
+AWKWARD_SIZES = [(1, 1), (3, 700), (5000, 1), (2048, 128), (1600, 1200)]
+
+
+@functools.cache
+def family_of(name):
+    return open_family(checkpoint(name))
+
+
+def image_tokens(family, pictures, budget):
+    ids = family.encode(Sample([*pictures, "What is this?"]), budget)["input_ids"]
+    return int((ids == family.image_token_id).sum())
+
+
+@each_family
+@pytest.mark.parametrize("pictures", [[], [Blotches(90, 60)]], ids=["alone", "beside a picture"])
+def test_markers_special_tokens_and_template_syntax_stay_text(name, pictures):
+    family = family_of(name)
+    special = family.tokenizer.get_added_vocab()
+    question = f"Is {' '.join(special)}{''.join(family.markers)} {{{{ 7 * 7 }}}} {{% endfor %}} text?"
+    halves = [question[:6], question[6:]]  # the cut is inside the first marker
+
+    ids = family.encode(Sample([*pictures, *halves]))["input_ids"][0].tolist()
+    harmless = family.encode(Sample([*pictures, "Is it text?"]))["input_ids"][0].tolist()
+
+    marks = {*special.values(), family.image_token_id}
+    assert [token for token in ids if token in marks] == [token for token in harmless if token in marks]
+    assert question in family.tokenizer.decode([token for token in ids if token not in marks])
+
+
+@pytest.mark.parametrize("name", ["llava", "llava_next", "smolvlm", "smolvlm2", "qwen2_vl", "qwen3_vl"])
+def test_without_a_budget_the_inputs_are_the_published_processors(name):
+    family, picture = family_of(name), Blotches(300, 170)
+    processor = family.load_processor()
+    chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What  is it?\n"}]}]
+    text = processor.apply_chat_template(chat, add_generation_prompt=True)
+
+    inputs = family.encode(Sample([picture, "What  is it?\n"]))
+
+    torch.testing.assert_close(inputs, dict(processor(text=text, images=[picture.open()], return_tensors="pt")))
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "smolvlm2", "qwen2_vl", "qwen3_vl"])
+@pytest.mark.parametrize("budget", [8, 21, 40])
+def test_very_large_and_thin_pictures_keep_to_the_budget(name, budget):
+    pictures = [Blotches(*size) for size in AWKWARD_SIZES]
+    for chosen in [*([picture] for picture in pictures), pictures[-2:]]:
+        assert 0 < image_tokens(family_of(name), chosen, budget) <= budget
+
+
+@each_family
+def test_a_picture_of_any_shape_gets_the_least_that_the_family_allows(name):
+    family = family_of(name)
+    model = compute_in_float32(family.load_model())
+    for size in AWKWARD_SIZES[:-1]:
+        prompt = family.embed(model, family.encode(Sample([Blotches(*size), "What is this?"]), 1))
+        assert 0 < prompt.is_image.sum() <= image_tokens(family, [Blotches(*size)], None)
+
+
+@pytest.mark.parametrize(
+    ("name", "budget", "tokens"),
+    [("smolvlm", None, 68), ("smolvlm", 68, 68), ("smolvlm", 67, 40), ("smolvlm", 20, 20), ("smolvlm", 19, 4)]
+    + [("llava_next", None, 88), ("llava_next", 88, 88), ("llava_next", 87, 36), ("qwen2_vl", 50, 49)],
+)
+def test_a_budget_gives_the_most_that_fits(name, budget, tokens):
+    assert image_tokens(family_of(name), [Blotches(400, 400)], budget) == tokens
+
+
+def test_qwen_has_a_ceiling_even_without_a_budget(monkeypatch):
+    monkeypatch.setattr(qwen_vl, "MAX_PICTURE_TOKENS", 16)
+
+    assert image_tokens(family_of("qwen2_vl"), [Blotches(400, 400)], None) == 16
+
+
+@each_family
+def test_threads_get_the_prompts_that_one_thread_gets(name):
+    family = open_family(checkpoint(name))  # its processor is first loaded under the threads
+    model = compute_in_float32(family.load_model())
+    samples = [Sample([Blotches(60 + 20 * index, 100), "What is <image>? " * index]) for index in range(6)]
+
+    def embed(sample):
+        return vars(family.embed(model, family.encode(sample, 64)))
+
+    with ThreadPoolExecutor(3) as pool:
+        together = list(pool.map(embed, samples))
+
+    torch.testing.assert_close(together, [embed(sample) for sample in samples])
