@@ -30,6 +30,7 @@ from vlmfarm_workers.publishing import is_intact
 
 LEASE_SECONDS = 8
 BACKLOG = 40
+TRIES = 400
 FAULTS = {
     "kill_worker": 14,
     "drain_worker": 6,
@@ -49,18 +50,20 @@ FAULTS = {
 
 def post(farm, path, **options):
     """Tries until the API gives a firm answer, as a client would."""
-    while True:
+    for _ in range(TRIES):
         with suppress(httpx.TransportError):
             if (answer := farm.http.post(path, **options)).status_code != 503:
                 return answer
         time.sleep(0.3)
+    raise TimeoutError("the API did not come back")
 
 
 def read(farm, query):
-    while True:
+    for _ in range(TRIES):
         with suppress(VlmfarmError), farm.database.read() as session:
             return session.execute(query).all()
         time.sleep(0.3)
+    raise TimeoutError("the database did not come back")
 
 
 def unfinished(farm):
