@@ -60,11 +60,7 @@ class Settings(RegistrySettings, BaseSettings):
     # A worker
     worker_slots: int | None = Field(None, ge=1)
     worker_memory: ByteSize | None = None
-    engine_command: list[str] = [
-        sys.executable,
-        "-m",
-        "vlmfarm_engine",
-    ]
+    engine_command: list[str] = [sys.executable, "-P", "-m", "vlmfarm_engine"]
 
     log_format: Literal["json", "text"] = "json"
 

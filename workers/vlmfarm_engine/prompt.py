@@ -14,7 +14,7 @@ class Prompt:
     embeds: Tensor
     """float32 [tokens, hidden]: the graph's `inputs_embeds`."""
     positions: Tensor
-    """int64 [axes, tokens]. Plain RoPE has one axis. A prompt ends in text, and each later token adds 1 to each axis."""
+    """int64 [axes, tokens]. Plain RoPE has one axis. A prompt ends in text; each later token adds 1 to each axis."""
     is_image: Tensor
     """bool [tokens]."""
     layer_inputs: Tensor | None = None

@@ -27,10 +27,12 @@ class Layout:
         """Takes and gives [1, heads, tokens, head size]."""
         spans = (part.split(self.lengths, dim=2) for part in (query, key, value))
         contexts = []
-        for branches, *parts in zip(self.branches.split(self.lengths), *spans, strict=True):
+        for branches, queries, keys, values in zip(self.branches.split(self.lengths), *spans, strict=True):
             mask = ((branches[:, None] == branches) | (branches == 0)).tril() if branches.max() > 1 else None
             contexts.append(
-                scaled_dot_product_attention(*parts, mask, is_causal=mask is None, scale=scale, enable_gqa=True)  # type: ignore[call-arg,arg-type,misc]
+                scaled_dot_product_attention(
+                    queries, keys, values, mask, is_causal=mask is None, scale=scale, enable_gqa=True
+                )
             )
         return torch.cat([context.transpose(1, 2) for context in contexts], dim=1).transpose(1, 2)
 
@@ -67,7 +69,8 @@ def pack(prompts: Sequence[Prompt], answers: Sequence[Sequence[Tensor]]) -> Batc
 
 def runs(sizes: Sequence[int], most: int) -> list[slice]:
     """Consecutive runs whose sizes add up to `most` or less. An item that is larger stands alone."""
-    starts, total = [], 0
+    starts: list[int] = []
+    total = 0
     for index, size in enumerate(sizes):
         if not starts or total + size > most:
             starts.append(index)
