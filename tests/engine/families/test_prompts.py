@@ -73,8 +73,17 @@ def test_a_picture_of_any_shape_gets_the_least_that_the_family_allows(name):
 
 @pytest.mark.parametrize(
     ("name", "budget", "tokens"),
-    [("smolvlm", None, 68), ("smolvlm", 68, 68), ("smolvlm", 67, 40), ("smolvlm", 20, 20), ("smolvlm", 19, 4)]
-    + [("llava_next", None, 88), ("llava_next", 88, 88), ("llava_next", 87, 36), ("qwen2_vl", 50, 49)],
+    [
+        ("smolvlm", None, 68),
+        ("smolvlm", 68, 68),
+        ("smolvlm", 67, 40),
+        ("smolvlm", 20, 20),
+        ("smolvlm", 19, 4),
+        ("llava_next", None, 88),
+        ("llava_next", 88, 88),
+        ("llava_next", 87, 36),
+        ("qwen2_vl", 50, 49),
+    ],
 )
 def test_a_budget_gives_the_most_that_fits(name, budget, tokens):
     assert image_tokens(family_of(name), [Blotches(400, 400)], budget) == tokens

@@ -22,7 +22,7 @@ from vlmfarm_engine.graph_weights import Weight, graph_weights
 from vlmfarm_engine.prompt import Prompt
 from vlmfarm_engine.runtime.inputs import language_inputs
 
-_FLOAT_FORMATS = {"fp32": np.float32, "fp16": np.float16}
+_FLOAT_FORMATS: dict[str, type[np.floating[Any]]] = {"fp32": np.float32, "fp16": np.float16}
 _DEFAULT_GROUP_SIZES = FIXED_GROUP_SIZES | {"cb4": PER_CHANNEL, "int3": 64, "int2": 64}
 _NO_LAYERS = 1e-12  # NNCF reads a ratio of 0 as "not given"
 
