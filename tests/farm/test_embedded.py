@@ -171,7 +171,8 @@ def test_the_farm_is_killed_and_restarted(tmp_path):
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
 def test_jobs_run_at_once_and_one_out_of_memory_is_retried_alone(tmp_path):
-    with Farm(tmp_path, worker_slots=2, worker_memory="8GB") as farm:
+    # No back-off, during which a later job may go first.
+    with Farm(tmp_path, worker_slots=2, worker_memory="8GB", retry_seconds=0) as farm:
         hungry, neighbour = farm.model(hold=True, faults=["out_of_memory"]), farm.model(hold=True)
         hungry_id, neighbour_id = farm.submit(hungry), farm.submit(neighbour)
         cpus = [set(model.wait_for_run()["cpus"]) for model in (hungry, neighbour)]
