@@ -127,7 +127,7 @@ def plot(name: str, results: dict[str, Result], file: Path) -> None:
         points = sorted((result["compared"], result["kl"], method) for method, result in own.items())
         axes.plot(*list(zip(*points, strict=True))[:2], "o-", color=colour, label=tool)
         for seconds, kl, method in points:
-            axes.annotate(method, (seconds, kl), (6, 6), textcoords="offset points")
+            axes.annotate(method, (seconds, kl), (0, 8), textcoords="offset points", ha="center")
     axes.margins(0.15)
     axes.set(title=name, xlabel="Seconds, less verify", ylabel="KL from the float model", xlim=0, ylim=0)
     axes.legend()

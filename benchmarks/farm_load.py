@@ -133,7 +133,7 @@ def main():
         if options.only != "workers":
             measure_api(folder, cluster, options.seconds)
         if options.only != "api":
-            measure_workers(folder, cluster, count=16, seconds=3)
+            measure_workers(folder, cluster, count=16, seconds=5)
 
 
 if __name__ == "__main__":

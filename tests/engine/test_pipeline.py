@@ -93,6 +93,13 @@ def test_bf16_products_give_as_good_a_model(folder, first, monkeypatch):
     assert manifest.quality.kl < 1.3 * plain.quality.kl
 
 
+def test_more_effort_sees_more_tokens_and_errs_less(folder):
+    fast, best = (run_job(folder, checkpoint("llava"), method=method, num_samples=12)[1] for method in ("fast", "best"))
+    assert (fast.calibration.samples, best.calibration.samples) == (8, 12)
+    assert best.calibration.tokens > 5 * fast.calibration.tokens
+    assert best.quality.kl < fast.quality.kl
+
+
 def test_a_group_size_that_does_not_fit_is_refused_before_the_export(tmp_path, monkeypatch):
     forbid(monkeypatch, (Exporter, "export"))
     error = refusal(run_job, tmp_path, checkpoint("llava"), group_size=256)

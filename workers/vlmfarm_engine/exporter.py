@@ -21,7 +21,7 @@ class Exporter:
         self._child = None
         if in_child:
             command = [sys.executable, "-P", "-m", __name__]
-            environment = os.environ | {"OMP_NUM_THREADS": "1", "TRANSFORMERS_VERBOSITY": "error"}
+            environment = os.environ | {"OMP_NUM_THREADS": "1"}
             self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
 
     def __enter__(self) -> Self:

@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-import transformers
 
 from vlmfarm_core.manifest import Calibration, Source
 from vlmfarm_core.request import EngineRequest
@@ -62,7 +61,6 @@ class Job:
 
     @torch.no_grad()
     def build(self, bundle: Path, exporter: Exporter) -> None:
-        transformers.logging.set_verbosity_error()
         torch.set_num_threads(usable_cores())
         self._request.scratch_dir.mkdir(parents=True, exist_ok=True)
         tracker = self._tracker
