@@ -41,7 +41,7 @@ WORKLOADS = {
         64,
         ["auto", "peer-best", "fast", "peer-awq", "best"],
     ),
-    "talking": Workload(["build_llava.py", "talking", "{}"], 64, ["auto", "peer-best"]),
+    "talking": Workload(["build_llava.py", "talking", "{}"], 64, ["auto"]),  # the peer crashes on it
     "wide": Workload(["build_llava.py", "wide", "{}", "1"], 128, ["auto", "peer-best"], scored=False),
     **{
         f"wide-{layers}": Workload(["build_llava.py", "wide", "{}", str(layers)], 128, ["auto"], 8, scored=False)
@@ -136,7 +136,7 @@ def plot(name: str, results: dict[str, Result], file: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", default=["smolvlm", "talking", "wide"], help=", ".join(WORKLOADS))
+    parser.add_argument("workloads", nargs="*", default=["smolvlm", "wide"], help=", ".join(WORKLOADS))
     parser.add_argument("--yardstick", type=Path, required=True)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--work", type=Path, default=Path("benchmark-work"))
