@@ -18,9 +18,9 @@ from vlmfarm_engine.families import open_family
 from vlmfarm_engine.families.base import Family
 from vlmfarm_engine.families.failures import explained
 from vlmfarm_engine.families.graphs import graph_path
+from vlmfarm_engine.runtime.graphs import TOKENIZER_GRAPHS
 
 LICENCE_PREFIXES = ("license", "licence", "notice", "copying", "use_policy")
-TOKENIZER_GRAPHS = ("openvino_tokenizer.xml", "openvino_detokenizer.xml")
 
 
 def is_export(folder: Path) -> bool:
