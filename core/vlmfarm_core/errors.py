@@ -1,6 +1,10 @@
 """The errors that users see."""
 
+import errno
+import os
 from enum import StrEnum
+
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class ErrorCode(StrEnum):
@@ -41,3 +45,10 @@ class VlmfarmError(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+
+def is_disk_full(error: Exception) -> bool:
+    if isinstance(error, OSError) and error.errno:
+        return error.errno in _DISK_FULL
+    # Native libraries raise their own types, with the system's words inside. OpenVINO gives a failed write no cause.
+    return any(words in str(error) for words in (*map(os.strerror, _DISK_FULL), "iostream error"))

@@ -5,10 +5,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_core.errors import ErrorCode, VlmfarmError, is_disk_full
 
-# Native libraries raise their own types, with the system's words inside. OpenVINO gives a failed write no cause.
-_DISK_FULL = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), os.strerror(errno.EFBIG), "iostream error")
 _OUT_OF_MEMORY = (os.strerror(errno.ENOMEM), "bad_alloc", "Failed to allocate")
 
 
@@ -19,7 +17,7 @@ def machine_failures_named() -> Iterator[None]:
     except Exception as error:
         if isinstance(error, VlmfarmError) and error.code in (ErrorCode.DISK_FULL, ErrorCode.OUT_OF_MEMORY):
             raise
-        if any(words in str(error) for words in _DISK_FULL):
+        if is_disk_full(error):
             raise VlmfarmError(ErrorCode.DISK_FULL, f"The disk is full, or refused a write: {error}") from error
         if isinstance(error, MemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY):
             raise VlmfarmError(ErrorCode.OUT_OF_MEMORY, f"The job ran out of memory: {error}") from error

@@ -1,6 +1,5 @@
 """An object store in a folder."""
 
-import errno
 import os
 import shutil
 import uuid
@@ -8,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_core.errors import ErrorCode, VlmfarmError, is_disk_full
 from vlmfarm_storage.objects.base import CHUNK_SIZE, ObjectStore, StoredObject
 
 _UNFINISHED = ".unfinished"
@@ -21,7 +20,7 @@ def disk_errors(place: Path) -> Iterator[None]:
     except FileNotFoundError:
         raise
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if is_disk_full(error):
             raise VlmfarmError(ErrorCode.DISK_FULL, f"The disk that holds {place} is full.") from error
         raise VlmfarmError(ErrorCode.STORAGE_UNAVAILABLE, f"Cannot use {place}: {error.strerror}.") from error
 

@@ -1,6 +1,5 @@
 """One commit of a Hugging Face repository as a source."""
 
-import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +11,7 @@ from huggingface_hub import HfApi, constants, errors, snapshot_download, try_to_
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_core.errors import ErrorCode, VlmfarmError, is_disk_full
 from vlmfarm_storage.sources.base import RemoteSource, SourceFile
 
 _TIMEOUT_SECONDS = 20
@@ -77,7 +76,7 @@ class HubSource(RemoteSource):
         except errors.RevisionNotFoundError as error:
             raise VlmfarmError(not_found, f"{self.name} has no revision {self._revision!r}.") from error
         except (OSError, httpx.HTTPError, errors.XetDownloadError) as error:
-            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            if is_disk_full(error):
                 raise
             if constants.HF_HUB_OFFLINE:
                 message = f"{self.name} is not in the Hugging Face cache, and HF_HUB_OFFLINE is set."
