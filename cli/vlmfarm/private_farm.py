@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +14,7 @@ from pathlib import Path
 
 from vlmfarm.client import Client
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_core.parent import end_with_parent
 from vlmfarm_core.settings import load_settings
 
 _INHERITED = {f"VLMFARM_{name}" for name in ("BF16", "CACHE_LIMIT", "WORKER_MEMORY", "ENGINE_COMMAND")}
@@ -67,14 +67,8 @@ def _wait_for_worker(client: Client, server: subprocess.Popen[bytes], log: Path)
     raise VlmfarmError(ErrorCode.INTERNAL, f"The farm did not start. {log.read_text(errors='replace')[-2000:]}")
 
 
-def _stop_with_parent() -> None:
-    """The kernel closes the pipe however the parent ends."""
-    os.read(sys.stdin.fileno(), 1)
-    os.kill(os.getpid(), signal.SIGTERM)
-
-
 if __name__ == "__main__":
     from vlmfarm.main import main
 
-    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    end_with_parent(signal.SIGTERM)
     main()

@@ -90,6 +90,13 @@ def test_a_tokenizer_of_another_model_is_named(verifier, bundle):
     assert "openvino_detokenizer.xml does not give back" in cause
 
 
+def test_a_detokenizer_that_crashes_genai_is_a_finding(verifier, bundle):
+    weights = bundle / "openvino_detokenizer.bin"
+    weights.write_bytes(b"\x7f" * weights.stat().st_size)
+
+    assert "openvino_detokenizer.xml does not" in verifier.run(bundle).cause
+
+
 @pytest.mark.parametrize("name", ["openvino_vision_embeddings_model.bin", VISION_GRAPH, "openvino_tokenizer.bin"])
 def test_a_short_file_is_a_disk_error(verifier, bundle, name):
     os.truncate(bundle / name, (bundle / name).stat().st_size // 2)

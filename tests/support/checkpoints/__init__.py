@@ -47,7 +47,7 @@ def float_export(name):
 
     source = checkpoint(name)
     engine = Path(sys.modules[export_float.__module__].__file__).parent
-    code = _digest([engine / "export.py", *sorted((engine / "families").rglob("*.py"))])
+    code = _digest([engine / "export.py", engine / "runtime/graphs.py", *sorted((engine / "families").rglob("*.py"))])
     return cached(f"{source.name}-export-{code}", lambda out_dir: export_float(source, out_dir))
 
 

@@ -2,9 +2,7 @@
 
 import dataclasses
 import json
-import os
 import sys
-import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -14,6 +12,7 @@ import openvino as ov
 import openvino_genai as genai
 import psutil
 
+from vlmfarm_core.parent import end_with_parent
 from vlmfarm_engine.runtime.serving import Reply, Served
 
 # Whatever the source's generation_config.json asks for, the float model judges plain greedy answers.
@@ -54,25 +53,34 @@ def _reply(pipeline: Any, question: str, pictures: list[Any], max_tokens: int, e
     return Reply(recorder.tokens[:length], length < max_tokens, first_token_seconds, seconds)
 
 
-def _serve(folder: Path) -> None:
-    request = json.loads((folder / "request.json").read_text())
+def _serve(request: dict[str, Any], folder: Path) -> dict[str, Any]:
     pipeline = genai.VLMPipeline(request["bundle"], "CPU", **request["properties"])
     replies, memory = [], 0
     for index, question in enumerate(request["questions"]):
         pictures = [ov.Tensor(pixels[None]) for pixels in np.load(folder / f"{index}.npz").values()]
         replies.append(_reply(pipeline, question, pictures, request["max_tokens"], set(request["end_tokens"])))
         memory = max(memory, psutil.Process().memory_info().rss)
-    (folder / "served.json").write_text(json.dumps(dataclasses.asdict(Served(replies, memory))))
+    return dataclasses.asdict(Served(replies, memory))
 
 
-def _end_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
+def _tokenize(request: dict[str, Any]) -> dict[str, Any]:
+    tokenizer = genai.Tokenizer(request["bundle"])
+    encodings = [tokenizer.encode(text, add_special_tokens=False) for text in request["texts"]]
+    return {
+        "tokens": [encoding.input_ids.data[0].tolist() for encoding in encodings],
+        "texts": [tokenizer.decode(tokens) for tokens in request["tokens"]],
+    }
+
+
+def _main(folder: Path) -> None:
+    request = json.loads((folder / "request.json").read_text())
+    result = _tokenize(request) if request["task"] == "tokenize" else _serve(request, folder)
+    (folder / "result.json").write_text(json.dumps(result))
 
 
 if __name__ == "__main__":
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    end_with_parent()
     try:
-        _serve(Path(sys.argv[1]))
+        _main(Path(sys.argv[1]))
     except RuntimeError as error:
         sys.exit(str(error))

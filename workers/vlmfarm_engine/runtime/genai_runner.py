@@ -1,4 +1,4 @@
-"""Serve a bundle in stock OpenVINO GenAI, in its own process: a crash is then a finding, and its memory is known."""
+"""Run a bundle in stock OpenVINO GenAI, in its own process: a crash is then a finding, and its memory is known."""
 
 import json
 import subprocess
@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,32 +17,40 @@ from vlmfarm_engine.runtime.serving import NotFiniteError, Reply, Served, Servin
 from vlmfarm_engine.sample import Sample
 
 _KILLED = -9
+_FOLDER_PREFIX = "vlmfarm-genai-"
 _NOT_FINITE = "log_sum_exp was not computed"  # What GenAI's sampler says when that sum is NaN.
 
 
 def serve_genai(family: Family, ov_config: dict[str, str], samples: Sequence[Sample], max_tokens: int) -> Served:
     """GenAI applies the chat template and prepares the pictures itself, and puts them before the question."""
-    with tempfile.TemporaryDirectory(prefix="vlmfarm-genai-") as name:
-        folder = Path(name)
+    with tempfile.TemporaryDirectory(prefix=_FOLDER_PREFIX) as folder:
         for index, sample in enumerate(samples):
-            np.savez(folder / f"{index}.npz", *(np.asarray(picture.open()) for picture in sample.pictures))
-        request = {
-            "bundle": str(family.folder),
-            "properties": thread_settings() | ov_config,
-            "questions": [sample.question for sample in samples],
-            "max_tokens": max_tokens,
-            "end_tokens": sorted(family.end_tokens),
-        }
-        (folder / "request.json").write_text(json.dumps(request))
-        _run(folder)
-        served = json.loads((folder / "served.json").read_text())
+            np.savez(Path(folder, f"{index}.npz"), *(np.asarray(picture.open()) for picture in sample.pictures))
+        served = _run(
+            Path(folder),
+            task="serve",
+            bundle=str(family.folder),
+            properties=thread_settings() | ov_config,
+            questions=[sample.question for sample in samples],
+            max_tokens=max_tokens,
+            end_tokens=sorted(family.end_tokens),
+        )
     return Served([Reply(**reply) for reply in served["replies"]], served["memory"])
 
 
-def _run(folder: Path) -> None:
+def tokenize_in_genai(
+    bundle: Path, texts: Sequence[str], tokens: Sequence[list[int]]
+) -> tuple[list[list[int]], list[str]]:
+    """The tokens of each of `texts`, and the text of each of `tokens`."""
+    with tempfile.TemporaryDirectory(prefix=_FOLDER_PREFIX) as folder:
+        result = _run(Path(folder), task="tokenize", bundle=str(bundle), texts=texts, tokens=tokens)
+    return result["tokens"], result["texts"]
+
+
+def _run(folder: Path, **request: object) -> Any:
+    (folder / "request.json").write_text(json.dumps(request))
     command = [sys.executable, "-P", "-m", "vlmfarm_engine.runtime.genai_process", str(folder)]
     log = folder / "log"
-    # The child ends when its input closes, so it never outlives this process.
     with (
         log.open("wb") as output,
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output) as child,
@@ -56,3 +65,4 @@ def _run(folder: Path) -> None:
         if _NOT_FINITE in said:
             raise NotFiniteError
         raise ServingError(f"{said} (exit status {status})".lstrip())
+    return json.loads((folder / "result.json").read_text())

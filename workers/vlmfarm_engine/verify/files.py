@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import openvino_genai as genai
 import torch
 
 from vlmfarm_core.errors import VlmfarmError
@@ -10,10 +9,11 @@ from vlmfarm_core.manifest import Check
 from vlmfarm_engine.families import open_family
 from vlmfarm_engine.families.base import Family, Inputs
 from vlmfarm_engine.page import PAGED_FILES
+from vlmfarm_engine.runtime.genai_runner import tokenize_in_genai
 from vlmfarm_engine.runtime.graph_model import answer_text
 from vlmfarm_engine.runtime.graphs import TOKENIZER_GRAPHS, model_graphs, require_written
 from vlmfarm_engine.runtime.paged_loader import PAGED_GRAPH
-from vlmfarm_engine.runtime.serving import last_words
+from vlmfarm_engine.runtime.serving import ServingError
 from vlmfarm_engine.sample import Sample
 from vlmfarm_engine.verify.verdict import conclude
 
@@ -59,18 +59,17 @@ def _same(actual: Inputs, expected: Inputs, key: str) -> bool:
 
 def check_tokenizers(bundle: Path, source: Family) -> Check:
     encoder, decoder = TOKENIZER_GRAPHS
-    problems = []
+    own_tokens = [source.tokenizer.encode(phrase, add_special_tokens=False) for phrase in _PHRASES]
     try:
-        tokenizer = genai.Tokenizer(bundle)
-        for phrase in _PHRASES:
-            tokens = source.tokenizer.encode(phrase, add_special_tokens=False)
-            theirs = tokenizer.encode(phrase, add_special_tokens=False).input_ids.data[0].tolist()
-            text = answer_text(source, tokens)
-            # SentencePiece conversions may differ in the space before the first word, which does no harm.
-            if answer_text(source, theirs) != text or abs(len(theirs) - len(tokens)) > 1:
-                problems.append(f"{encoder} splits {phrase!r} unlike the source's tokenizer")
-            if tokenizer.decode(tokens).strip() != text:
-                problems.append(f"{decoder} does not give back {phrase!r}")
-    except RuntimeError as error:
-        problems.append(f"{encoder} or {decoder} does not run: {last_words(error)}")
+        results = tokenize_in_genai(bundle, _PHRASES, own_tokens)
+    except ServingError as error:
+        return conclude("tokenizers", [f"{encoder} or {decoder} does not run: {error}"], "")
+    problems = []
+    for phrase, tokens, their_tokens, their_text in zip(_PHRASES, own_tokens, *results, strict=True):
+        text = answer_text(source, tokens)
+        # SentencePiece conversions may differ in the space before the first word, which does no harm.
+        if answer_text(source, their_tokens) != text or abs(len(their_tokens) - len(tokens)) > 1:
+            problems.append(f"{encoder} splits {phrase!r} unlike the source's tokenizer")
+        if their_text.strip() != text:
+            problems.append(f"{decoder} does not give back {phrase!r}")
     return conclude("tokenizers", problems, "OpenVINO's tokenizer and detokenizer agree with the source's.")
