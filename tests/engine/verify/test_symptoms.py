@@ -33,6 +33,26 @@ def test_near_ties_pass_and_arbitrary_tokens_do_not_however_flat_the_logits(spre
     assert judged(torch.randint(1000, (24,)))
 
 
+def test_the_measured_error_excuses_its_own_choices_and_no_arbitrary_ones():
+    """A deep untrained model in int4: logits with a deviation of 1.3, about half of which survives."""
+    torch.manual_seed(0)
+    logits, noise = 1.28 * torch.randn(2, 200, 49_000)
+    rounded = 0.55 * logits + 0.835 * noise
+    kl = float((logits.softmax(-1) * (logits.log_softmax(-1) - rounded.log_softmax(-1))).sum(-1).mean())
+
+    def judged(tokens, kl):
+        return is_far_off(surprises(logits, Reply(tokens.tolist(), False, 0, 0), {0}, kl), share=1 / 4)
+
+    assert not judged(rounded.argmax(-1), kl)
+    assert judged(rounded.argmax(-1), kl=0.01)  # the weights are good, so the runtime is at fault
+    assert judged(torch.randint(49_000, (200,)), kl=100)
+
+
+def test_the_measured_error_changes_nothing_among_a_trained_models_logits():
+    logits, reply = torch.tensor([[20.0, 15.0, 0.0, 0.0, 0.0]]), Reply([1], False, 0, 0)
+    assert surprises(logits, reply, {0}, kl=1).tolist() == surprises(logits, reply, {0}).tolist() == [1.25]
+
+
 def test_an_ending_counts_as_the_likeliest_end_token():
     logits = torch.tensor([[-9.0, 9.0, 0.0, 0.0, 0.0]])
     empty = Reply([], True, 0, 0)

@@ -83,18 +83,19 @@ class Gate:
             chosen.append(case(Sample((*pictured.pictures[:pictures], question)), long=True))
         return chosen
 
-    def run(self, bundle: Family) -> list[Outcome]:
-        """Stops at the first runtime that fails."""
+    def run(self, bundle: Family, kl: float) -> list[Outcome]:
+        """Stops at the first runtime that fails. `kl` is the error of the bundle's weights alone."""
+        self._judged.clear()
         outcomes: list[Outcome] = []
         for name, config in serving_settings(bundle.served_by_genai).items():
             chosen = self.cases[:_TEXT_CASES] if outcomes and self._budget.frugal else self.cases
-            outcomes.append(self._try(bundle, name, config, chosen))
+            outcomes.append(self._try(bundle, name, config, chosen, kl))
             release(self._reference)
             if not outcomes[-1].check.passed:
                 break
         return outcomes
 
-    def _try(self, bundle: Family, name: str, config: dict[str, str], chosen: list[Case]) -> Outcome:
+    def _try(self, bundle: Family, name: str, config: dict[str, str], chosen: list[Case], kl: float) -> Outcome:
         samples = [case.sample for case in chosen]
         try:
             if bundle.served_by_genai:
@@ -105,7 +106,7 @@ class Gate:
             return Outcome(conclude(f"gate: {name}", [f"the runtime cannot serve the bundle: {error}"], ""), runs=False)
         except NotFiniteError:
             return Outcome(conclude(f"gate: {name}", ["the logits are not finite"], ""))
-        surprise = self._surprises(served.replies)
+        surprise = self._surprises(served.replies, kl)
         problems = [
             f"on a prompt of {case} the answer {symptom}"
             for index, case in enumerate(chosen)
@@ -118,8 +119,8 @@ class Gate:
         fine = f"On prompts of {'; '.join(map(str, chosen))}: {plausible}."
         return Outcome(conclude(f"gate: {name}", problems, fine), self._figures(name, served), served.replies)
 
-    def _surprises(self, replies: Sequence[Reply]) -> list[Tensor]:
-        """One pass of the float model, over the answers that it has not seen from another runtime or an earlier run."""
+    def _surprises(self, replies: Sequence[Reply], kl: float) -> list[Tensor]:
+        """One pass of the float model, over the answers that it has not seen from another runtime."""
         end_tokens = self._source.end_tokens
         keys = [
             (index, (*reply.tokens, *[min(end_tokens, default=0)] * reply.ended)) for index, reply in enumerate(replies)
@@ -129,7 +130,7 @@ class Gate:
                 [self.cases[index].prompt for index, _ in new], [answer for _, answer in new]
             )
             for key, rows in zip(new, logits, strict=True):
-                self._judged[key] = surprises(rows, replies[key[0]], end_tokens)
+                self._judged[key] = surprises(rows, replies[key[0]], end_tokens, kl)
         return [self._judged[key] for key in keys]
 
     def _symptom(self, index: int, reply: Reply, surprise: Tensor) -> str | None:

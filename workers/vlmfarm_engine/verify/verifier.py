@@ -130,7 +130,8 @@ class Verifier:
 
     def _run_gate(self, family: Family, verdict: Verdict) -> Sequence[Reply]:
         self._on_progress(0.65, "Running the bundle as it will be served")
-        outcomes = self._gate.run(family)
+        assert verdict.quality, "the exact checks have measured it"
+        outcomes = self._gate.run(family, verdict.quality.kl)
         verdict.checks += [outcome.check for outcome in outcomes]
         verdict.runtimes = [outcome.figures for outcome in outcomes if outcome.figures]
         verdict.repairable = not verdict.passed and outcomes[-1].runs
