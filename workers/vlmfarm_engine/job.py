@@ -18,8 +18,8 @@ from vlmfarm_engine.compress.plan import check_group_size
 from vlmfarm_engine.exporter import Exporter
 from vlmfarm_engine.families import open_family
 from vlmfarm_engine.fetch import ResolvedModel
-from vlmfarm_engine.hardware import multiplies_in_bf16
-from vlmfarm_engine.process import usable_cores
+from vlmfarm_engine.forecast import Forecast
+from vlmfarm_engine.hardware import engine_threads, multiplies_in_bf16
 from vlmfarm_engine.products import bf16_products
 from vlmfarm_engine.prompt import Model
 from vlmfarm_engine.record import write_record
@@ -60,8 +60,8 @@ class Job:
         self._samples = list(distinct.values())[: self._effort.samples] if self._recipe.needs_data else []
 
     @torch.no_grad()
-    def build(self, bundle: Path, exporter: Exporter) -> None:
-        torch.set_num_threads(usable_cores())
+    def build(self, bundle: Path, exporter: Exporter, expected: Forecast) -> None:
+        torch.set_num_threads(engine_threads())
         self._request.scratch_dir.mkdir(parents=True, exist_ok=True)
         tracker = self._tracker
 
@@ -81,8 +81,9 @@ class Job:
             tracker.enter("calibrate", f"Calibrating on {len(self._samples)} samples")
             for done, embedding in enumerate(embeddings, 1):
                 embedding.result()
-                tracker.advance(0.7 * done / len(embeddings), f"Read sample {done} of {len(embeddings)}")
-        method, tokens = self._calibrate(reference)
+                share = expected.pictures_share * done / len(embeddings)
+                tracker.advance(share, f"Read sample {done} of {len(embeddings)}")
+        method, tokens = self._calibrate(reference, expected.pictures_share)
 
         tracker.enter("compress", "Compressing the language model")
         language_files = shutil.ignore_patterns("openvino_*_model.xml", "openvino_*_model.bin")
@@ -121,25 +122,24 @@ class Job:
         exporter.close()
         return float_export, parts
 
-    def _calibrate(self, reference: Model) -> tuple[Method, int]:
-        """Gives the method, ready to run, and the number of tokens that it will see."""
+    def _calibrate(self, reference: Model, done: float) -> tuple[Method, int]:
+        """Gives the method, ready to run, and the number of tokens that it will see. `done` is the stage's share."""
         tracker = self._tracker
         if self._recipe.method == "nncf" or not isinstance(reference, FloatModel):
             prompts = [calibration_prompt(reference, index, sample) for index, sample in enumerate(self._samples)]
             return Nncf(self._recipe, prompts), sum(map(len, prompts))
 
         in_bf16, scratch = multiplies_in_bf16(), self._request.scratch_dir
-        tracker.advance(0.7, "The float model is answering the samples")
+
+        def answering(share: float) -> None:
+            tracker.advance(done + (1 - done) * share, "The float model is answering the samples")
+
+        answering(0)
         with bf16_products(in_bf16):
-            sequences = write_sequences(
-                reference,
-                self._samples,
-                self._effort,
-                lambda share: tracker.advance(0.7 + 0.3 * share, "The float model is answering the samples"),
-            )
+            sequences = write_sequences(reference, self._samples, self._effort, answering)
         if notice := scarcity_notice(sequences, len(self._selection.calibration)):
             tracker.notice(notice)
-        key = content_key(self._model_key, samples_digest(self._samples), sequences.answers, in_bf16)
+        key = content_key(self._model_key, samples_digest(self._samples), sequences.answers)
         shared = open_store(self._request.progress_url) if self._request.progress_url else None
-        layers = LayerSolver(sequences, self._cache, key, scratch, shared, in_bf16)
+        layers = LayerSolver(sequences, self._cache, key, scratch, shared, in_bf16, self._effort.beams)
         return Solver(self._recipe, sequences, layers, scratch, tracker.advance), sequences.tokens

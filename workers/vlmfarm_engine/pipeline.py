@@ -11,8 +11,10 @@ from vlmfarm_engine.failures import machine_failures_named
 from vlmfarm_engine.families import supported_config
 from vlmfarm_engine.fetch import resolve_model
 from vlmfarm_engine.fingerprint import fingerprint
+from vlmfarm_engine.forecast import Sizes, forecast
+from vlmfarm_engine.hardware import engine_threads
 from vlmfarm_engine.output import check_out_dir, copy_bundle
-from vlmfarm_engine.process import keep_freed_memory, quick_imports, usable_cores
+from vlmfarm_engine.process import keep_freed_memory, quick_imports
 from vlmfarm_engine.samples import select_samples
 from vlmfarm_engine.tracker import Tracker
 from vlmfarm_engine.version import engine_version
@@ -25,7 +27,8 @@ def run(request: EngineRequest, listener: Listener) -> Manifest:
     with machine_failures_named(), Cache(request.cache_dir, request.cache_limit) as cache:
         tracker.enter("fetch", "Finding the model and the samples")
         model = resolve_model(request, cache)
-        supported_config(model.configs())
+        expected = forecast(Sizes.of(supported_config(model.configs()), model.weights_size), request.spec.quantization)
+        tracker.expect(expected.seconds)
         selection = select_samples(request, cache)
         for notice in selection.notices:
             tracker.notice(notice)
@@ -35,11 +38,11 @@ def run(request: EngineRequest, listener: Listener) -> Manifest:
         def build(bundle: Path) -> None:
             keep_freed_memory()
             model_key = content_key(engine_version(), model.digest)
-            with Exporter(in_child=usable_cores() > 1 and not cache.find("exports", model_key)) as exporter:
+            with Exporter(in_child=engine_threads() > 1 and not cache.find("exports", model_key)) as exporter:
                 with quick_imports():
                     from vlmfarm_engine.job import Job
 
-                Job(request, model, model_key, selection, cache, tracker).build(bundle, exporter)
+                Job(request, model, model_key, selection, cache, tracker).build(bundle, exporter, expected)
 
         bundle = cache.entry("bundles", key, build)
         tracker.enter("publish", "Writing the bundle")

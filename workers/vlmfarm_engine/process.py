@@ -11,15 +11,6 @@ from typing import TextIO
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def usable_cores() -> int:
-    """Cores within the affinity mask and the cgroup's quota. `OMP_NUM_THREADS` lowers the count."""
-    from joblib import cpu_count  # It imports NumPy, which a repeated request has no use for.
-
-    cores = int(cpu_count(only_physical_cores=True))
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    return min(cores, int(asked)) if asked.isdigit() and int(asked) else cores
-
-
 def claim_stdout() -> TextIO:
     """The real standard output, for our own lines. Whatever libraries print goes to standard error from now on."""
     own = os.fdopen(os.dup(sys.stdout.fileno()), "w", encoding="utf-8")

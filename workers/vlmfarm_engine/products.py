@@ -47,7 +47,11 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     """A linear layer in float32 whose weight stays in its stored type, and so in its file."""
     rows = inputs.reshape(-1, inputs.shape[-1])
     tiles = weight.split(max(1, _TILE // weight.shape[1]))
-    if len(rows) <= _FEW_ROWS:
+    if in_bf16():
+        # The sums are rounded once, at the end. This needs no setting of the whole process, so threads may share it.
+        rows = rows.bfloat16()
+        outputs = torch.cat([rows @ tile.bfloat16().T for tile in tiles], dim=1).float()
+    elif len(rows) <= _FEW_ROWS:
         outputs = torch.cat([product(tile, rows.T) for tile in tiles]).T.contiguous()
     elif len(tiles) == 1:
         outputs = product(rows, weight.T)

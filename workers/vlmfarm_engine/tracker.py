@@ -1,20 +1,11 @@
 """Times the stages, and tells the listener how the job is going."""
 
 import time
+from collections.abc import Mapping
+from itertools import accumulate, pairwise
 from typing import get_args
 
 from vlmfarm_core.progress import Listener, Notice, Progress, Stage
-
-# The share of a typical job that is done when each stage starts and ends.
-_SPANS: dict[Stage, tuple[float, float]] = {
-    "fetch": (0.0, 0.04),
-    "export": (0.04, 0.15),
-    "calibrate": (0.15, 0.48),
-    "compress": (0.48, 0.76),
-    "page": (0.76, 0.78),
-    "verify": (0.78, 0.98),
-    "publish": (0.98, 1.0),
-}
 
 
 class Tracker:
@@ -27,6 +18,13 @@ class Tracker:
         self._stage: Stage = "fetch"
         self._since = time.monotonic()
         self._done = 0.0
+        self._spans: dict[Stage, tuple[float, float]] = {}
+
+    def expect(self, seconds: Mapping[Stage, float]) -> None:
+        """Gives each stage its share of the job. Until then, progress stays at zero."""
+        total = sum(seconds.values())
+        ends = (min(1.0, passed / total) for passed in accumulate(seconds.values(), initial=0))
+        self._spans = dict(zip(seconds, pairwise(ends), strict=True))
 
     def enter(self, stage: Stage, message: str) -> None:
         self._book()
@@ -34,7 +32,7 @@ class Tracker:
         self.advance(0, message)
 
     def advance(self, share: float, message: str) -> None:
-        start, end = _SPANS[self._stage]
+        start, end = self._spans.get(self._stage, (0, 0))
         self._done = max(self._done, start + (end - start) * share)
         self.listener(Progress(stage=self._stage, progress=self._done, message=message))
 

@@ -1,34 +1,20 @@
 """What Linux says of the node that a worker runs on, within the worker's affinity and cgroups."""
 
 import os
-import platform
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from joblib import cpu_count
 
 Core = frozenset[int]
 """The logical CPUs of one physical core."""
-
-_INSTRUCTION_SETS = ("avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "amx_bf16", "amx_int8", "sve")
 
 
 class Machine:
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
-
-    def cpu(self) -> str:
-        return self._cpuinfo("model name") or platform.machine()
-
-    def instruction_sets(self) -> list[str]:
-        flags = (self._cpuinfo("flags") or self._cpuinfo("Features")).split()
-        return [name for name in _INSTRUCTION_SETS if name in flags]
-
-    def usable_cores(self) -> int:
-        return int(cpu_count(only_physical_cores=True))
 
     def numa_nodes(self, allowed: set[int] | None = None) -> list[list[Core]]:
         nodes: defaultdict[str, defaultdict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
@@ -65,10 +51,6 @@ class Machine:
             if controller in ("", "memory"):
                 own = Path(path.lstrip("/"))
                 yield from (self._root / "sys/fs/cgroup" / controller / folder for folder in (own, *own.parents))
-
-    def _cpuinfo(self, field: str) -> str:
-        lines = _read(self._root / "proc/cpuinfo").splitlines()
-        return next((line.partition(":")[2].strip() for line in lines if line.startswith(field)), "")
 
 
 def _read(path: Path) -> str:

@@ -11,6 +11,7 @@ from vlmfarm_core.errors import VlmfarmError
 from vlmfarm_core.logs import configure_logs
 from vlmfarm_core.settings import Settings
 from vlmfarm_core.telemetry import opt_out_of_telemetry
+from vlmfarm_engine.hardware import cpu_name, granted_cores, instruction_sets
 from vlmfarm_storage.records import attempts, waiting, workers
 from vlmfarm_storage.records.attempts import Lease, LeaseLostError
 from vlmfarm_storage.tables import JobRow
@@ -47,13 +48,13 @@ class Worker:
         self._services = services
         self._database, self._settings = services.database, services.settings
         machine = Machine()
-        cores = machine.usable_cores()
+        cores = granted_cores()
         cpus = divide_cores(machine.numa_nodes(), cores, self._settings.worker_slots)
         self._slots = Slots(cpus, int(self._settings.worker_memory or machine.memory()))
         self._facts = {
             "host": socket.gethostname(),
-            "cpu": machine.cpu(),
-            "instruction_sets": machine.instruction_sets(),
+            "cpu": cpu_name(),
+            "instruction_sets": instruction_sets(),
             "cores": cores,
             "memory": self._slots.memory,
             "slots": self._slots.count,

@@ -6,7 +6,7 @@ from vlmfarm_engine.compress.solver.moments import Moments
 from vlmfarm_engine.compress.solver.problem import Problem
 from vlmfarm_engine.compress.solver.quantized import Grid, pack, unpack
 from vlmfarm_engine.compress.solver.rounding import round_with_feedback
-from vlmfarm_engine.products import bf16_products, linear
+from vlmfarm_engine.products import bf16_products, linear, product
 
 GRIDS = [Grid(4, 32, False), Grid(4, 16, True), Grid(4, None, False), Grid(8, None, False), Grid(8, None, True)]
 INT4 = GRIDS[0]
@@ -19,11 +19,11 @@ def layer(seed, tokens=3000, width=128, rows=70):
     return torch.randn(rows, width) * 0.05, torch.randn(tokens, width) @ mixing, torch.randn(2000, width) @ mixing
 
 
-def solve(weight, inputs, grid=INT4, float_inputs=None):
+def solve(weight, inputs, grid=INT4, float_inputs=None, beams=1):
     moments = Moments(inputs.shape[1], inputs.shape[1])
     drift = torch.zeros_like(inputs) if float_inputs is None else float_inputs - inputs
     moments.add(inputs, drift, torch.ones(len(inputs)))
-    return Problem(moments, [weight]).solve_readers([weight], [grid])[0]
+    return Problem(moments, [weight], beams=beams).solve_readers([weight], [grid])[0]
 
 
 def rounded(weight, grid):
@@ -66,6 +66,31 @@ def test_the_blocked_sweep_is_the_plain_one(seed):
         assert ((target / scale + zero).clamp(0, 15) - code).abs().max() < 0.501
         errors[j] = arranged[j] - (code - zero) * scale
     torch.testing.assert_close(losses, (factor @ errors).square().sum(0), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("grid", GRIDS[:3], ids=str)
+@pytest.mark.parametrize("width", [96, 800])
+def test_beams_err_less_on_unseen_inputs_and_report_their_true_loss(grid, width):
+    weight, inputs, unseen = layer(width, width=width, rows=37)
+    order, gram = torch.randperm(width), inputs.T @ inputs
+    damped = gram + 0.01 * gram.diagonal().diag()
+    factor = torch.linalg.cholesky(damped[order][:, order]).T.contiguous()
+    errors = []
+    for beams in (1, 16):
+        codes, scales, zeros, losses = round_with_feedback(weight.T[order].contiguous(), factor, order, grid, beams)
+        assert codes.max() <= grid.top
+        solved = ((codes.view(*scales.shape, -1).float() - zeros[..., None]) * scales[..., None]).flatten(1)
+        torch.testing.assert_close(losses, (factor @ (weight - solved).T[order]).square().sum(0), rtol=1e-3, atol=0)
+        errors.append(error(weight, solved, unseen))
+    assert errors[1] < 0.98 * errors[0]
+
+
+def test_refined_scales_favour_the_inputs_that_feedback_cannot_make_up_for(monkeypatch):
+    torch.manual_seed(0)
+    weight, inputs = torch.randn(300, 128), torch.randn(4000, 128) * torch.randn(128).mul(0.7).exp()
+    refined = error(weight, solve(weight, inputs).dequantized(INT4), inputs)
+    monkeypatch.setattr("vlmfarm_engine.compress.solver.channels._MOST_REFINED", 1)
+    assert refined < 0.95 * error(weight, solve(weight, inputs).dequantized(INT4), inputs)
 
 
 def test_readers_make_up_for_the_error_of_earlier_layers():
@@ -115,11 +140,12 @@ def test_a_singular_hessian_is_solved_and_not_rounded(make):
     assert error(weight, solve(weight, few).dequantized(INT4), few) < 0.8 * error(weight, rounded(weight, INT4), few)
 
 
-def test_zero_inputs_and_zero_weights_stay_finite():
+@pytest.mark.parametrize("beams", [1, 16])
+def test_zero_inputs_and_zero_weights_stay_finite(beams):
     weight, inputs, _ = layer(4)
     weight[:10], weight[:, :32] = 0, 0
     for given in (inputs, torch.zeros_like(inputs)):
-        solved = solve(weight, given).dequantized(INT4)
+        solved = solve(weight, given, beams=beams).dequantized(INT4)
         assert solved.isfinite().all()
         assert solved[:10].abs().max() < 1e-20
 
@@ -127,9 +153,10 @@ def test_zero_inputs_and_zero_weights_stay_finite():
 def test_bf16_products_round_the_operands_and_not_the_sums():
     weight, inputs, unseen = layer(5)
     with bf16_products(True):
-        outputs = linear(inputs, weight)
+        sums, outputs = product(inputs, weight.T), linear(inputs, weight)
         solved = solve(weight, inputs).dequantized(INT4)
-    torch.testing.assert_close(outputs, inputs.bfloat16().float() @ weight.bfloat16().float().T)
+    torch.testing.assert_close(sums, inputs.bfloat16().float() @ weight.bfloat16().float().T)
+    torch.testing.assert_close(outputs, sums, rtol=2**-8, atol=1e-5)  # one rounding, of the finished sum
     assert not torch.allclose(outputs, linear(inputs, weight))
     assert error(weight, solved, unseen) < 1.1 * error(weight, solve(weight, inputs).dequantized(INT4), unseen)
 

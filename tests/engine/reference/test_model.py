@@ -3,7 +3,7 @@ import torch
 
 from tests.support.checkpoints import checkpoint
 from vlmfarm_engine.cache import Cache
-from vlmfarm_engine.calibrate.prompts import thinned
+from vlmfarm_engine.calibrate.prompts import calibration_prompt, thinned
 from vlmfarm_engine.families import open_family
 from vlmfarm_engine.reference.batch import runs
 from vlmfarm_engine.reference.model import FloatModel
@@ -48,6 +48,16 @@ def test_thinning_keeps_the_text_and_the_positions(prompts):
     assert thin.is_image.sum() == 3 < prompt.is_image.sum()
     assert torch.equal(thin.embeds[~thin.is_image], prompt.embeds[~prompt.is_image])
     assert torch.equal(thin.positions[:, -1], prompt.positions[:, -1])
+
+
+def test_calibration_sees_pictures_in_bf16_and_the_checks_never_do(model, monkeypatch):
+    (sample,) = builtin_checks(1)
+    monkeypatch.setenv("VLMFARM_BF16", "1")
+    rounded, checked = calibration_prompt(model, 0, sample), thinned(model.embed(sample, 128), 128, seed=0)
+    monkeypatch.setenv("VLMFARM_BF16", "0")
+    exact = calibration_prompt(model, 0, sample)
+    assert torch.equal(checked.embeds, exact.embeds)
+    assert 0 < (rounded.embeds - exact.embeds).norm() < 0.02 * exact.embeds.norm()
 
 
 def test_runs_cover_every_item_once():

@@ -1,4 +1,4 @@
-"""The three efforts of the one solver. They differ in how many tokens it sees."""
+"""The three efforts of the one solver. They differ in how many tokens it sees, and how widely it searches."""
 
 from dataclasses import dataclass
 
@@ -12,12 +12,14 @@ class Effort:
     answers: int
     """To each sample. They share its picture and its prompt, so they cost less than more samples would."""
     answer_tokens: int
+    beams: int = 1
+    """The ways of rounding a row that are followed side by side."""
 
 
 _EFFORTS = {
     "fast": Effort(samples=8, answers=3, answer_tokens=32),
     "auto": Effort(samples=MAX_SAMPLES, answers=2, answer_tokens=48),
-    "best": Effort(samples=MAX_SAMPLES, answers=24, answer_tokens=48),
+    "best": Effort(samples=MAX_SAMPLES, answers=24, answer_tokens=48, beams=16),
 }
 
 

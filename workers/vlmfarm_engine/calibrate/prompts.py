@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
+from vlmfarm_engine.hardware import multiplies_in_bf16
+from vlmfarm_engine.products import bf16_products
 from vlmfarm_engine.prompt import Model, Prompt
 from vlmfarm_engine.sample import Sample
 
@@ -18,7 +20,8 @@ _MOST_PICTURES_AT_ONCE = 16
 
 def calibration_prompt(model: Model, index: int, sample: Sample) -> Prompt:
     detailed = index % _DETAILED_EVERY == _DETAILED_EVERY - 1
-    prompt = model.embed(sample, _DETAILED_IMAGE_TOKENS if detailed else _USUAL_IMAGE_TOKENS)
+    with bf16_products(multiplies_in_bf16()):
+        prompt = model.embed(sample, _DETAILED_IMAGE_TOKENS if detailed else _USUAL_IMAGE_TOKENS)
     return thinned(prompt, _KEPT_IMAGE_TOKENS, seed=index)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -37,13 +38,16 @@ class Sequences:
 def write_sequences(
     model: FloatModel, samples: Sequence[Sample], effort: Effort, on_progress: Callable[[float], None]
 ) -> Sequences:
+    def advance(start: int, count: int, share: float) -> None:
+        on_progress((start + count * share) / len(samples))
+
     answers, tokens = [], 0
-    for _, prompts in _prompts(model, samples):
-        for own in model.draw_answers(prompts, effort.answers, effort.answer_tokens, _TEMPERATURE):
+    for start, prompts in _prompts(model, samples):
+        heard = partial(advance, start, len(prompts))
+        for own in model.draw_answers(prompts, effort.answers, effort.answer_tokens, _TEMPERATURE, heard):
             answers.append([list(answer) for answer in dict.fromkeys(map(tuple, own))])
             tokens += sum(len(answer) - 1 for answer in answers[-1])
         tokens += sum(map(len, prompts))
-        on_progress(len(answers) / len(samples))
     return Sequences(model, samples, answers, tokens)
 
 
@@ -55,7 +59,7 @@ def scarcity_notice(sequences: Sequences, given_samples: int) -> str | None:
     return (
         f"Calibration has {distinct} distinct samples of {given_samples}, with {sequences.tokens:,} tokens for layers "
         f"up to {widest:,} wide. Its Hessians are singular or nearly so, and stronger damping solves them. "
-        "More samples would lower the error."
+        "More samples would lower the error, unless the method is `fast`, which takes only the first few."
     )
 
 

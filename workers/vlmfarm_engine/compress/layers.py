@@ -27,9 +27,16 @@ class LayerSolver:
     """`key` names the model and the sequences. `shared` lets another worker go on from here."""
 
     def __init__(
-        self, sequences: Sequences, cache: Cache, key: str, scratch: Path, shared: ObjectStore | None, in_bf16: bool
+        self,
+        sequences: Sequences,
+        cache: Cache,
+        key: str,
+        scratch: Path,
+        shared: ObjectStore | None,
+        in_bf16: bool,
+        beams: int,
     ) -> None:
-        self._in_bf16 = in_bf16
+        self._in_bf16, self._beams = in_bf16, beams
         self._sequences, self._cache, self._key, self._scratch, self._shared = sequences, cache, key, scratch, shared
 
     def solve(self, plan: Plan, on_layer: Callable[[float, str], None]) -> Solution:
@@ -43,14 +50,14 @@ class LayerSolver:
             nonlocal streams, reached
             if self._download(key, folder / _FILE):
                 return
-            streams = streams or Streams(decoder, self._sequences.batches(), shelf)
+            streams = streams or Streams(decoder, self._sequences.batches(), shelf, self._beams)
             for earlier in range(reached, layer):
                 streams.replay(earlier, plan, solutions[earlier])
             _save(streams.solve(layer, plan), folder / _FILE)
             reached = layer + 1
             self._upload(key, folder / _FILE)
 
-        key = self._key
+        key = content_key(self._key, self._in_bf16, self._beams)
         with Shelf(self._scratch) as shelf, bf16_products(self._in_bf16):
             for layer in range(len(decoder.layers)):
                 grids = {name: astuple(grid) for name, grid in plan.items() if name.startswith(f"layers.{layer}.")}

@@ -20,8 +20,8 @@ Solution = dict[str, Quantized]
 
 
 class Streams:
-    def __init__(self, decoder: Decoder, batches: Iterable[Batch], shelf: Shelf) -> None:
-        self._decoder, self._shelf = decoder, shelf
+    def __init__(self, decoder: Decoder, batches: Iterable[Batch], shelf: Shelf, beams: int) -> None:
+        self._decoder, self._shelf, self._beams = decoder, shelf, beams
         self._layouts: list[Layout] = []
         self._weights: list[Tensor] = []
         self._added_layers: list[int] = []
@@ -58,13 +58,15 @@ class Streams:
         for index, token_weight in enumerate(self._weights):
             inputs = block.norm(self._shelf["compressed", index])
             moments.add(inputs, block.norm(self._shelf["float", index]) - inputs, token_weight)
-        solved = Problem(moments, weights).solve_readers(weights, [plan[name] for name in names])
+        solved = Problem(moments, weights, beams=self._beams).solve_readers(weights, [plan[name] for name in names])
         return dict(zip(names, solved, strict=True))
 
     def _solve_writer(self, block: Block, plan: Plan, solution: Solution) -> Solution:
         name, carrier = block.full_name(block.writer), block.full_name(block.readers[-1])
         weight, carriers = block.weight(block.writer), block.carriers()
-        problem = Problem(self._mix(block, _with_solved(block, block.readers, plan, solution)), [weight], carriers)
+        problem = Problem(
+            self._mix(block, _with_solved(block, block.readers, plan, solution)), [weight], carriers, self._beams
+        )
         output_scales = torch.ones_like(solution[carrier].output_scales).index_copy(0, carriers, problem.scales)
         solved = {
             name: problem.solve_writer(weight, plan[name]),

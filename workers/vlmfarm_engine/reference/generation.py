@@ -1,6 +1,6 @@
 """Answers to many prompts at once. Several answers to one prompt share its prefill and its cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,15 +15,25 @@ from vlmfarm_engine.scratch import file_backed_zeros
 
 
 def generate(
-    decoder: Decoder, prompts: Sequence[Prompt], count: int, max_tokens: int, temperature: float, scratch: Path
+    decoder: Decoder,
+    prompts: Sequence[Prompt],
+    count: int,
+    max_tokens: int,
+    temperature: float,
+    scratch: Path,
+    on_tokens: Callable[[int], None],
 ) -> list[list[list[int]]]:
-    """`count` answers to each prompt. Temperature 0 is greedy; the same arguments give the same answers."""
+    """`count` answers to each prompt. Temperature 0 is greedy; the same arguments give the same answers.
+
+    `on_tokens` hears the size of each step. An answer that has ended counts as if it went on.
+    """
     cache = _Cache(prompts, count, max_tokens, scratch)
     last_hidden = []
     for run in runs([len(prompt) for prompt in prompts], BATCH_TOKENS):
         batch = pack(prompts[run], [[] for _ in prompts[run]])
         hidden = decoder.run(batch.embeds, _Prefill(cache, batch.layout, run.start), batch.layer_inputs)
         last_hidden.append(hidden[batch.layout.predicts])
+        on_tokens(len(hidden))
     hidden = torch.cat(last_hidden).repeat_interleave(count, dim=0)
     last_positions = torch.stack([prompt.positions[:, -1] for prompt in prompts], dim=1)
 
@@ -35,6 +45,7 @@ def generate(
         tokens = _choose(decoder.logits(hidden), temperature, random)
         for row, token in zip(unfinished.tolist(), tokens.tolist(), strict=True):
             answers[row].append(token)
+        on_tokens(len(answers))
         going_on = ~torch.isin(tokens, end_tokens)
         unfinished = unfinished[going_on]
         if not len(unfinished) or step == max_tokens - 1:

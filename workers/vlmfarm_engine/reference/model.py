@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -40,22 +40,33 @@ class FloatModel:
             tensors = {name: tensor.contiguous() for name, tensor in vars(prompt).items() if tensor is not None}
             save_file(tensors, folder / "prompt.safetensors")
 
-        key = content_key(self._key, samples_digest([sample]), image_tokens)
+        key = content_key(self._key, samples_digest([sample]), image_tokens, in_bf16())
         return Prompt(**load_file(self._cache.entry("embeddings", key, build) / "prompt.safetensors"))
 
     def answer(self, prompts: Sequence[Prompt], max_tokens: int) -> list[list[int]]:
         return [answers[0] for answers in self.draw_answers(prompts, 1, max_tokens, temperature=0)]
 
     def draw_answers(
-        self, prompts: Sequence[Prompt], count: int, max_tokens: int, temperature: float
+        self,
+        prompts: Sequence[Prompt],
+        count: int,
+        max_tokens: int,
+        temperature: float,
+        on_progress: Callable[[float], None] = lambda share: None,
     ) -> list[list[list[int]]]:
         """`count` answers to each prompt."""
+        done, total = 0, sum(len(prompt) + count * max_tokens for prompt in prompts)
+
+        def advance(tokens: int) -> None:
+            nonlocal done
+            done += tokens
+            on_progress(done / total)
 
         def build(folder: Path) -> None:
             slots = max(map(len, prompts)) + count * max_tokens
             answers = []
             for run in runs([slots] * len(prompts), _GENERATION_TOKENS):
-                answers += generate(self.decoder, prompts[run], count, max_tokens, temperature, self._scratch)
+                answers += generate(self.decoder, prompts[run], count, max_tokens, temperature, self._scratch, advance)
             (folder / "answers.json").write_text(json.dumps(answers))
 
         key = content_key(self._key, _digest(prompts), count, max_tokens, temperature, in_bf16())

@@ -1,4 +1,4 @@
-"""Channel scales for layers in which a few inputs, or their weights, dwarf the rest."""
+"""What to multiply each column by. Moving a factor between an input and its column changes only the rounding error."""
 
 from collections.abc import Sequence
 
@@ -6,26 +6,45 @@ import torch
 from torch import Tensor
 
 _SAMPLED_ROWS = 512
-# Within this factor of the median, error feedback copes as well without scaling.
+# Within this factor of the median, an input's size says too little: error feedback makes up for most of it.
 _TOLERATED = 2.0
 _ACTIVATION_SHARE = 0.2
 _MOST = 1e3
+_PIVOT_POWER, _SIZE_POWER, _MOST_REFINED = 0.25, 0.45, 4.0
 
 
 def channel_scales(weights: Sequence[Tensor], input_energy: Tensor, carriers: Tensor) -> Tensor:
-    """What to multiply each column by. Columns with the same carrier get the same scale.
+    """For layers in which a few inputs, or their weights, dwarf the rest. Columns with one carrier get one scale.
 
     Columns are brought to one size, so that none sets its group's range or drowns in it. Then those that add most to
-    the output are raised a little. Moving a factor between an input and its column changes nothing in the result.
+    the output are raised a little.
     """
+    size = _column_sizes(weights)
+    contribution = _floored(input_energy.double().sqrt() * size, 0.1)
+    ideal = _shared(contribution**_ACTIVATION_SHARE / size, carriers)
+    return (ideal / ideal.clamp(1 / _TOLERATED, _TOLERATED)).clamp(1 / _MOST, _MOST).float()
+
+
+def refining_scales(weights: Sequence[Tensor], scales: Tensor, pivots: Tensor, carriers: Tensor) -> Tensor:
+    """Further factors for columns that have `scales`, once the Hessian is factorised.
+
+    A column's pivot is what its rounding error costs after feedback. Raising the column lowers that cost, and widens
+    its group's range. The powers that balance the two were chosen on held-out calibration tokens.
+    """
+    ideal = _shared(pivots.double() ** _PIVOT_POWER / (_column_sizes(weights) * scales) ** _SIZE_POWER, carriers)
+    return ideal.clamp(1 / _MOST_REFINED, _MOST_REFINED).float()
+
+
+def _column_sizes(weights: Sequence[Tensor]) -> Tensor:
     rows = torch.cat([weight[:: max(1, len(weight) // _SAMPLED_ROWS)] for weight in weights]).double()
     rows = rows / _floored(rows.abs().median(dim=1, keepdim=True).values, 1e-6)
-    size = _floored(rows.square().mean(0).sqrt(), 1 / _MOST)
-    contribution = _floored(input_energy.double().sqrt() * size, 0.1)
-    ideal = (contribution**_ACTIVATION_SHARE / size).log()
-    ideal = torch.zeros_like(ideal).scatter_reduce(0, carriers, ideal, "mean", include_self=False)[carriers]
-    ideal = (ideal - ideal.median()).exp()
-    return (ideal / ideal.clamp(1 / _TOLERATED, _TOLERATED)).clamp(1 / _MOST, _MOST).float()
+    return _floored(rows.square().mean(0).sqrt(), 1 / _MOST)
+
+
+def _shared(scales: Tensor, carriers: Tensor) -> Tensor:
+    """The geometric mean over each carrier's columns, with the median at 1."""
+    logs = torch.zeros_like(scales).scatter_reduce(0, carriers, scales.log(), "mean", include_self=False)[carriers]
+    return (logs - logs.median()).exp()
 
 
 def _floored(values: Tensor, share: float) -> Tensor:

@@ -9,10 +9,10 @@ Indexes = NDArray[np.int64]
 
 _TILE = 64
 _SMALLEST_SCALE = np.float32(1e-30)
-_compiled = numba.njit(fastmath=True, nogil=True, cache=True, error_model="numpy")
+compiled = numba.njit(fastmath=True, nogil=True, cache=True, error_model="numpy")
 
 
-@_compiled  # type: ignore[untyped-decorator]
+@compiled  # type: ignore[untyped-decorator]
 def search_grids(
     weights: Floats,
     members: Indexes,
@@ -72,7 +72,7 @@ def search_grids(
                             scales[group, start + r], zero_points[group, start + r] = scale[r], zero[r]
 
 
-@_compiled  # type: ignore[untyped-decorator]
+@compiled  # type: ignore[untyped-decorator]
 def round_block(
     start: int,
     stop: int,

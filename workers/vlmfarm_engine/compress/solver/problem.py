@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from vlmfarm_engine.compress.solver.channels import channel_scales
+from vlmfarm_engine.compress.solver.channels import channel_scales, refining_scales
 from vlmfarm_engine.compress.solver.moments import Moments
 from vlmfarm_engine.compress.solver.quantized import Grid, Quantized, pack
 from vlmfarm_engine.compress.solver.rounding import round_with_feedback
@@ -24,21 +24,29 @@ class Problem:
     Inside, inputs are scaled by channel and sorted by rising energy, and matrices are [inputs, outputs].
     """
 
-    def __init__(self, moments: Moments, weights: Sequence[Tensor], carriers: Tensor | None = None) -> None:
+    def __init__(
+        self, moments: Moments, weights: Sequence[Tensor], carriers: Tensor | None = None, beams: int = 1
+    ) -> None:
+        self._beams = beams
         gram = moments.take_gram().div_(moments.tokens)
         width = len(gram)
-        self.scales = channel_scales(weights, gram.diagonal(), torch.arange(width) if carriers is None else carriers)
+        carriers = torch.arange(width) if carriers is None else carriers
+        self.scales = channel_scales(weights, gram.diagonal(), carriers)
         energy = gram.div_(self.scales).div_(self.scales[:, None]).diagonal().clone()
         # The fewer tokens there are to an input, the less the Hessian can be trusted. Any Hessian becomes definite.
         typical = float(energy.median()) or float(energy.mean()) or 1.0
         damping = _DAMPING * math.sqrt(width / moments.tokens) * (energy + typical)
         gram.diagonal().add_(damping)
         self._order = energy.argsort(stable=True)
-        self._damping = damping[self._order, None]
-        self._cross = moments.cross[self._order].div_(moments.tokens * self.scales[self._order, None])
         gram = gram[self._order]
         gram = gram.index_select(1, self._order)
         self._factor = torch.linalg.cholesky(gram.T).T.contiguous()
+        # Scaling an input scales its column of the factor, so nothing is factorised again.
+        refined = refining_scales(weights, self.scales, self._factor.diagonal()[self._order.argsort()], carriers)
+        self._factor /= refined[self._order]
+        self.scales *= refined
+        self._damping = (damping / refined.square())[self._order, None]
+        self._cross = moments.cross[self._order].div_(moments.tokens * self.scales[self._order, None])
 
     def solve_readers(self, weights: Sequence[Tensor], grids: Sequence[Grid]) -> list[Quantized]:
         """The moments' targets are the float stream's inputs less the compressed stream's."""
@@ -64,7 +72,7 @@ class Problem:
         step = max(1, _SLICE // weight.shape[1])
         slices = [slice(start, start + step) for start in range(0, len(weight), step)]
         parts = [
-            round_with_feedback(fit(self._arranged(weight[rows]), rows), self._factor, self._order, grid)
+            round_with_feedback(fit(self._arranged(weight[rows]), rows), self._factor, self._order, grid, self._beams)
             for rows in slices
         ]
         codes, scales, zero_points, losses = (torch.cat(part) for part in zip(*parts, strict=True))

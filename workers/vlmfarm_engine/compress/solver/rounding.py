@@ -1,5 +1,6 @@
 """Rounding with error feedback (GPTQ), on grids whose ranges are searched first."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,14 +8,17 @@ import torch
 from torch import Tensor
 
 from vlmfarm_engine.compress.solver import kernels
+from vlmfarm_engine.compress.solver.beam import search_block
 from vlmfarm_engine.compress.solver.quantized import Grid
 from vlmfarm_engine.products import product
 
-_BLOCK = 24
+_BLOCK, _SEARCHED_BLOCK = 24, 384
 _STEPS = 6
 
 
-def round_with_feedback(weights: Tensor, factor: Tensor, order: Tensor, grid: Grid) -> tuple[Tensor, ...]:
+def round_with_feedback(
+    weights: Tensor, factor: Tensor, order: Tensor, grid: Grid, beams: int = 1
+) -> tuple[Tensor, ...]:
     """Make `‖factor @ (weights - result)‖` small, where `factor` is upper triangular.
 
     Row j of `weights` [inputs, outputs] is input `order[j]` of the layer; groups follow the layer's own order.
@@ -24,20 +28,33 @@ def round_with_feedback(weights: Tensor, factor: Tensor, order: Tensor, grid: Gr
     errors = torch.zeros_like(weights)
     codes, losses = torch.empty_like(weights, dtype=torch.uint8), torch.zeros(weights.shape[1])
     given = [tensor.numpy() for tensor in (weights, factor, order, scales, zero_points)]
-    filled = [tensor.numpy() for tensor in (errors, codes, losses)]
-    _sweep(0, len(weights), factor, errors, [*given, np.float32(grid.top), *filled])
+    arguments = [*given, np.float32(grid.top), *(tensor.numpy() for tensor in (errors, codes, losses))]
+
+    def round_greedily(start: int, stop: int) -> None:
+        kernels.round_block(start, stop, *arguments)
+
+    def search(start: int, stop: int) -> None:
+        shares = torch.arange(weights.shape[1]).chunk(torch.get_num_threads())
+        with ThreadPoolExecutor(len(shares)) as pool:
+            list(pool.map(lambda outputs: search_block(outputs.numpy(), beams, start, stop, *arguments), shares))
+
+    # With 256 levels, too little error is left to be worth a search.
+    block, round_block = (_SEARCHED_BLOCK, search) if beams > 1 and grid.bits < 8 else (_BLOCK, round_greedily)
+    _sweep(0, len(weights), factor, errors, block, round_block)
     return codes.T.contiguous(), scales.T.contiguous(), zero_points.T.contiguous().to(torch.uint8), losses
 
 
-def _sweep(start: int, stop: int, factor: Tensor, errors: Tensor, arguments: list[object]) -> None:
+def _sweep(
+    start: int, stop: int, factor: Tensor, errors: Tensor, block: int, round_block: Callable[[int, int], None]
+) -> None:
     """Halving leaves nearly all of the feedback to large matrix products."""
-    if stop - start <= _BLOCK:
-        kernels.round_block(start, stop, *arguments)
+    if stop - start <= block:
+        round_block(start, stop)
         return
     middle = (start + stop) // 2
-    _sweep(middle, stop, factor, errors, arguments)
+    _sweep(middle, stop, factor, errors, block, round_block)
     product(factor[start:middle, middle:stop], errors[middle:stop], add_to=errors[start:middle])
-    _sweep(start, middle, factor, errors, arguments)
+    _sweep(start, middle, factor, errors, block, round_block)
 
 
 def _search_grids(weights: Tensor, importance: Tensor, order: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
