@@ -18,36 +18,12 @@ from typing import Any
 from measure import measure
 from rich.console import Console
 from rich.table import Table
+from workloads import WORKLOADS, Workload, write_drawings
 
 from vlmfarm_core.telemetry import opt_out_of_telemetry
 
 PEER_FLAGS = {"peer-awq": ["--awq"], "peer-best": ["--awq", "--scale-estimation", "--gptq"]}
 Result = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Workload:
-    build: list[str]
-    """A yardstick script and its arguments, with {} for the model's folder."""
-    group_size: int
-    methods: list[str]
-    samples: int = 32
-    scored: bool = True
-
-
-WORKLOADS = {
-    "smolvlm": Workload(
-        ["single_tile.py", "HuggingFaceTB/SmolVLM-256M-Instruct", "{}"],
-        64,
-        ["auto", "peer-best", "fast", "peer-awq", "best"],
-    ),
-    "talking": Workload(["build_llava.py", "talking", "{}"], 64, ["auto"]),  # the peer crashes on it
-    "wide": Workload(["build_llava.py", "wide", "{}", "1"], 128, ["auto", "peer-best"], scored=False),
-    **{
-        f"wide-{layers}": Workload(["build_llava.py", "wide", "{}", str(layers)], 128, ["auto"], 8, scored=False)
-        for layers in (1, 2, 4, 32)
-    },
-}
 
 
 @dataclass(frozen=True)
@@ -61,6 +37,13 @@ class Bench:
     def model(self) -> Path:
         return self.folder / "model"
 
+    def samples(self, name: str) -> Path:
+        if not self.workload.drawn:
+            return self.data / name
+        if not (self.folder / name).exists():
+            write_drawings(self.folder / name, self.workload.samples if name == "calibration" else None)
+        return self.folder / name
+
     def run(self, method: str) -> Result:
         record = self.folder / f"{method}.json"
         if not record.exists():
@@ -71,7 +54,7 @@ class Bench:
     def score(self, method: str) -> Result:
         record = self.folder / f"{method}.score.json"
         if not record.exists():
-            arguments = [self.model, self.data / "evaluation", self.folder / "reference.pt", self.folder / method]
+            arguments = [self.model, self.samples("evaluation"), self.folder / "reference.pt", self.folder / method]
             record.write_text(self._script("score.py", *arguments).splitlines()[-1])
         return dict(json.loads(record.read_text()))
 
@@ -79,9 +62,11 @@ class Bench:
         if not self.model.exists():
             self.folder.mkdir(parents=True, exist_ok=True)
             self._script(*(argument.format(self.model) for argument in self.workload.build))
+            config = self.model / "config.json"
+            config.write_text(json.dumps(json.loads(config.read_text()) | self.workload.config))
 
     def _compress(self, method: str) -> Result:
-        bundle, caches, samples = self.folder / method, self.folder / "caches", self.data / "calibration"
+        bundle, caches, samples = self.folder / method, self.folder / "caches", self.samples("calibration")
         for leftover in (bundle, caches):
             shutil.rmtree(leftover, ignore_errors=True)
         command: list[str | Path] = [sys.executable]
