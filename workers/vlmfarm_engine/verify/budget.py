@@ -8,7 +8,7 @@ from vlmfarm_engine.runtime.graphs import LANGUAGE_GRAPH
 from vlmfarm_engine.verify.weights import Weights
 
 # In floating-point operations. An AVX2 core does about 6e10 a second.
-_QUALITY = 3.0e12
+_QUALITY = 2.5e12
 _SECOND_LONG_CASE = 1e11
 _CEILING_PER_CORE = 3e13
 
