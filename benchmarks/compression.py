@@ -71,8 +71,8 @@ class Bench:
             shutil.rmtree(leftover, ignore_errors=True)
         command: list[str | Path] = [sys.executable]
         if method in PEER_FLAGS:
-            command += [self.yardstick / "peer.py", samples, "export", "openvino", "--dataset", "textvqa"]
-            command += PEER_FLAGS[method]
+            command += [Path(__file__).with_name("run_peer.py"), self.yardstick / "peer.py", samples]
+            command += ["export", "openvino", "--dataset", "textvqa", *PEER_FLAGS[method]]
         else:
             command += ["-m", "vlmfarm", "compress", "--dataset", samples, "--method", method]
         command += ["-m", self.model, "--task", "image-text-to-text", "--weight-format", "int4"]

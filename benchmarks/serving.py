@@ -8,6 +8,7 @@ The bundles take turns, so that a change in the machine's speed meets them all. 
 import argparse
 import time
 from collections.abc import Callable
+from itertools import count
 from pathlib import Path
 from statistics import median
 
@@ -29,8 +30,9 @@ def load_in_genai(bundle: Path, picture: Image.Image) -> Answer:
     import openvino_genai
 
     pipeline = openvino_genai.VLMPipeline(bundle, "CPU", ATTENTION_BACKEND="PA")
-    pictures = [openvino.Tensor(numpy.array(picture)[None])]
-    return lambda tokens: pipeline.generate(QUESTION, images=pictures, max_new_tokens=tokens, ignore_eos=True)
+    # A new picture each time, or GenAI's prefix cache would leave nothing to prefill.
+    pictures = (openvino.Tensor(numpy.roll(picture, shift, axis=1)[None]) for shift in count(step=7))
+    return lambda tokens: pipeline.generate(QUESTION, images=[next(pictures)], max_new_tokens=tokens, ignore_eos=True)
 
 
 def load_in_optimum_intel(bundle: Path, picture: Image.Image) -> Answer:
