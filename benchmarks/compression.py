@@ -74,7 +74,7 @@ class Bench:
             command += [Path(__file__).with_name("run_peer.py"), self.yardstick / "peer.py", samples]
             command += ["export", "openvino", "--dataset", "textvqa", *PEER_FLAGS[method]]
         else:
-            command += ["-m", "vlmfarm", "compress", "--dataset", samples, "--method", method]
+            command += ["-m", "vlmfarm", "compress", "--dataset", samples, "--method", method, *self.workload.options]
         command += ["-m", self.model, "--task", "image-text-to-text", "--weight-format", "int4"]
         command += ["--group-size", str(self.workload.group_size), "--num-samples", str(self.workload.samples), bundle]
         environment = {"VLMFARM_DATA_DIR": str(caches), "NUMBA_CACHE_DIR": str(caches / "numba")}

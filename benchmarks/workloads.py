@@ -20,6 +20,8 @@ class Workload:
     scored: bool = True
     drawn: bool = False
     """Documents, charts and screenshots in place of the photos."""
+    options: tuple[str, ...] = ()
+    """Further flags of ours."""
     config: dict[str, int] = field(default_factory=dict)
     """Changes to the model's config.json, for both tools."""
 
@@ -32,14 +34,19 @@ def _wide(layers: int) -> list[str]:
     return ["build_llava.py", "wide", "{}", str(layers)]
 
 
+# Untrained layers magnify any rounding, so these models would be repaired as poor.
+_UNTRAINED = ("--max-kl", "1")
 _TALKING = ["build_llava.py", "talking", "{}"]
 WORKLOADS = {
     "smolvlm": Workload(_single_tile("SmolVLM-256M-Instruct"), 64, ["auto", "peer-best", "fast", "peer-awq", "best"]),
     "smolvlm2": Workload(_single_tile("SmolVLM2-256M-Video-Instruct"), 64, ["auto", "peer-best"], drawn=True),
     # Its config claims 576 image tokens where it has 16, and the peer then stops with an AttributeError.
     "talking": Workload(_TALKING, 64, ["auto", "peer-best"], config={"image_seq_length": 16}),
-    "wide": Workload(_wide(1), 128, ["auto", "peer-best"], scored=False),
-    **{f"wide-{layers}": Workload(_wide(layers), 128, ["auto"], 8, scored=False) for layers in (1, 2, 4, 32)},
+    "wide": Workload(_wide(1), 128, ["auto", "peer-best"], scored=False, options=_UNTRAINED),
+    **{
+        f"wide-{layers}": Workload(_wide(layers), 128, ["auto"], 8, scored=False, options=_UNTRAINED)
+        for layers in (1, 2, 4, 32)
+    },
     **{f"samples-{count}": Workload(_TALKING, 64, ["auto"], count, scored=False, drawn=True) for count in (32, 320)},
 }
 

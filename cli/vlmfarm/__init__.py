@@ -5,21 +5,23 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from vlmfarm.client import Client
-    from vlmfarm.local import ask, compress
+    from vlmfarm.local import ask, compress, evaluate
     from vlmfarm_core.errors import VlmfarmError
     from vlmfarm_core.jobs import Job
-    from vlmfarm_core.manifest import Manifest
+    from vlmfarm_core.manifest import Evaluation, Manifest
 
-__all__ = ["Client", "Job", "Manifest", "VlmfarmError", "ask", "compress"]
+__all__ = ["Client", "Evaluation", "Job", "Manifest", "VlmfarmError", "ask", "compress", "evaluate"]
 
 # Loaded on first use, so that `vlmfarm --help` pays for none of them.
 _HOMES = {
     "Client": "vlmfarm.client",
+    "Evaluation": "vlmfarm_core.manifest",
     "Job": "vlmfarm_core.jobs",
     "Manifest": "vlmfarm_core.manifest",
     "VlmfarmError": "vlmfarm_core.errors",
     "ask": "vlmfarm.local",
     "compress": "vlmfarm.local",
+    "evaluate": "vlmfarm.local",
 }
 
 

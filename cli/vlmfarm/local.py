@@ -5,9 +5,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from vlmfarm.extras import require_extra
-from vlmfarm.options import build_spec
-from vlmfarm_core.manifest import Manifest
+from vlmfarm.options import build_spec, explain
+from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_core.manifest import MANIFEST_NAME, Evaluation, Manifest
 from vlmfarm_core.progress import Listener
 from vlmfarm_core.request import EngineRequest
 from vlmfarm_core.settings import load_settings
@@ -15,6 +18,8 @@ from vlmfarm_core.spec import CompressionSpec
 from vlmfarm_core.telemetry import opt_out_of_telemetry
 
 StrPath = str | PathLike[str]
+
+_COMMIT_LENGTH = 40  # The revision of a folder or an S3 prefix is a digest, which is longer.
 
 
 def compress(model: StrPath, out_dir: StrPath, *, listener: Listener | None = None, **options: Any) -> Manifest:
@@ -27,15 +32,39 @@ def compress(model: StrPath, out_dir: StrPath, *, listener: Listener | None = No
     _prepare_engine()
     from vlmfarm_engine.pipeline import run
 
-    settings = load_settings()
-    request = EngineRequest(
-        spec=spec,
-        out_dir=Path(out_dir).expanduser().absolute(),
-        scratch_dir=settings.scratch_dir,
-        cache_dir=settings.cache_dir,
-        cache_limit=settings.cache_limit,
-    )
-    return run(request, listener or (lambda event: None))
+    return run(_request(spec, out_dir), listener or (lambda event: None))
+
+
+def evaluate(
+    bundle: StrPath,
+    *,
+    dataset: StrPath | None = None,
+    model: StrPath | None = None,
+    revision: str | None = None,
+    processor: StrPath | None = None,
+    tokenizer: StrPath | None = None,
+    metric: str | None = None,
+    listener: Listener | None = None,
+) -> Evaluation:
+    """Scores any bundle against its float model, as served, on `dataset` or else on built-in samples.
+
+    The float model is `model`, or else the one that the bundle's manifest names. Raises `VlmfarmError`.
+    """
+    folder = Path(bundle).expanduser()
+    manifest = _read_manifest(folder)
+    if model is None:
+        if manifest is None:
+            message = f"{folder} has no {MANIFEST_NAME} that names its float model. Give that model with --model."
+            raise VlmfarmError(ErrorCode.INVALID_REQUEST, message)
+        model = manifest.source.model
+        if revision is None and len(manifest.source.revision) == _COMMIT_LENGTH:
+            revision = manifest.source.revision
+    source = {"model": model, "revision": revision, "processor": processor, "tokenizer": tokenizer}
+    spec = build_spec(CompressionSpec, {**source, "quality_dataset": dataset, "metric": metric})
+    _prepare_engine()
+    from vlmfarm_engine.evaluation import evaluate as run
+
+    return run(_request(spec, folder), manifest, listener or (lambda event: None))
 
 
 def ask(bundle: StrPath, question: str, images: StrPath | Sequence[StrPath] = (), *, max_new_tokens: int = 128) -> str:
@@ -46,6 +75,28 @@ def ask(bundle: StrPath, question: str, images: StrPath | Sequence[StrPath] = ()
     files = [images] if isinstance(images, str | PathLike) else images
     pictures = [Path(file).expanduser() for file in files]
     return answer(Path(bundle).expanduser(), question, pictures, max_new_tokens=max_new_tokens)
+
+
+def _read_manifest(bundle: Path) -> Manifest | None:
+    if not bundle.is_dir():
+        raise VlmfarmError(ErrorCode.INVALID_BUNDLE, f"{bundle} is not a bundle: there is no such folder.")
+    if not (file := bundle / MANIFEST_NAME).is_file():
+        return None
+    try:
+        return Manifest.model_validate_json(file.read_bytes())
+    except ValidationError as error:
+        raise VlmfarmError(ErrorCode.INVALID_BUNDLE, f"{file} is damaged: {explain(error)}") from None
+
+
+def _request(spec: CompressionSpec, bundle: StrPath) -> EngineRequest:
+    settings = load_settings()
+    return EngineRequest(
+        spec=spec,
+        out_dir=Path(bundle).expanduser().absolute(),
+        scratch_dir=settings.scratch_dir,
+        cache_dir=settings.cache_dir,
+        cache_limit=settings.cache_limit,
+    )
 
 
 def _prepare_engine() -> None:

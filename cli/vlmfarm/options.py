@@ -7,13 +7,15 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
-from vlmfarm_core.spec import CompressionSpec, Quantization
+from vlmfarm_core.spec import CompressionSpec, QualityTarget, Quantization
 
 Spec = TypeVar("Spec", bound=CompressionSpec)
 
 _PLACES = {
     **{name: ("quantization", name) for name in Quantization.model_fields},
     "max_kl": ("quality", "max_kl"),
+    "max_accuracy_drop": ("quality", "max_accuracy_drop"),
+    "metric": ("quality", "metric"),
     "quality_dataset": ("quality", "dataset"),
     "publish_samples": ("quality", "publish_samples"),
 }
@@ -63,5 +65,6 @@ def explain(error: ValidationError) -> str:
 
 def choices(option: str) -> list[str]:
     """The values that an option allows, where they are a fixed few."""
-    schema = Quantization.model_json_schema()["properties"].get(option, {})
+    section = QualityTarget if option in QualityTarget.model_fields else Quantization
+    schema = section.model_json_schema()["properties"].get(option, {})
     return [value for branch in schema.get("anyOf", [schema]) for value in branch.get("enum", [])]

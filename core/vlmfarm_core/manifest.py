@@ -5,9 +5,16 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from vlmfarm_core.progress import Stage
-from vlmfarm_core.spec import Quantization
+from vlmfarm_core.spec import Metric, Quantization
 
 MANIFEST_NAME = "manifest.json"
+
+Verdict = Literal["good", "fair", "poor"]
+VERDICT_MEANINGS: dict[Verdict, str] = {
+    "good": "It stays close to the float model.",
+    "fair": "It differs noticeably from the float model. Check it on your task before you ship it.",
+    "poor": "It is far from the float model. Expect wrong answers.",
+}
 
 
 class BundleFile(BaseModel):
@@ -27,15 +34,50 @@ class Calibration(BaseModel):
     dataset: str
     digest: str
     samples: int
+    added_samples: int = Field(0, description="Built-in samples of other kinds that our solver added.")
     tokens: int
 
 
+class Accuracy(BaseModel):
+    """On the scored samples that have a label. Each figure is a share."""
+
+    metric: Metric
+    samples: int
+    float_model: float
+    bundle: float
+    drop: float = Field(description="The float model's accuracy less the bundle's.")
+    drop_error: float = Field(description="Half the width of the 95% interval of `drop`.")
+
+    def __str__(self) -> str:
+        metric = {"word_error": "word accuracy"}.get(self.metric, self.metric.replace("_", " "))
+        return (
+            f"{self.bundle:.1%} against the float model's {self.float_model:.1%}, a drop of {100 * self.drop:.1f} "
+            f"± {100 * self.drop_error:.1f} points ({metric}, {self.samples} labelled samples)"
+        )
+
+
 class Quality(BaseModel):
+    """As served. A bundle of 0.1.0 has the first five fields only, measured on small pictures and short answers."""
+
     kl: float = Field(description="Mean KL(float || bundle) over answer tokens of unseen samples, in nats.")
     kl_error: float = Field(description="Half the width of the 95% interval of `kl`.")
     top1: float
     samples: int
     tokens: int
+    verdict: Verdict | None = None
+    decided: bool | None = Field(None, description="False if the intervals still reach into another verdict.")
+    dataset: str | None = Field(None, description="The set that the scored samples are from, or `builtin`.")
+    digest: str | None = Field(None, description="Of the scored samples, with their labels.")
+    inference_precision: str | None = Field(None, description="The runtime's default on the CPU that scored them.")
+    agreement: float | None = Field(None, description="The share of the float model's words that whole answers keep.")
+    runaways: int | None = Field(None, description="Answers that loop or never end, where the float model's end.")
+    accuracy: Accuracy | None = None
+
+    @property
+    def scored_on(self) -> str:
+        if self.dataset == "builtin":
+            return f"{self.samples} built-in samples"
+        return f"{self.samples} samples of {self.dataset}" if self.dataset else f"{self.samples} unseen samples"
 
 
 class Layer(BaseModel):
@@ -64,9 +106,11 @@ class RuntimeFigures(BaseModel):
     """One run on the machine that made the bundle, with the runtime's default settings."""
 
     runtime: str
-    prompt_tokens: int = Field(description="The length of the text prompt that `first_token_seconds` is for.")
-    first_token_seconds: float
-    tokens_per_second: float | None = Field(description="After the first token. Null if no answer had a second.")
+    prompt_tokens: int = Field(description="The length of the prompt that `first_token_seconds` is for.")
+    pictures: int = Field(0, description="In that prompt.")
+    first_token_seconds: float = Field(description="From the request, so with the processor and the vision tower.")
+    tokens_per_second: float | None = Field(description="Of one request alone. Null if no answer had two tokens.")
+    batch_tokens_per_second: float | None = Field(None, description="Of 8 requests at once, on the paged graph.")
     memory: int = Field(description="Resident bytes, mapped weights included.")
 
 
@@ -75,6 +119,15 @@ class Example(BaseModel):
     pictures: int
     float_answer: str
     answer: str
+
+
+class Evaluation(BaseModel):
+    """What `vlmfarm evaluate` found."""
+
+    model: str
+    quality: Quality
+    examples: list[Example] = Field(description="Every scored sample, those whose answers differ most first.")
+    notices: list[str]
 
 
 class Manifest(BaseModel):

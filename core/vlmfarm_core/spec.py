@@ -10,6 +10,7 @@ WeightFormat = Literal[
     "fp32", "fp16", "int8", "int4", "int3", "int2", "nf4", "cb4", "mxfp4", "nvfp4", "fp4", "mxfp8_e4m3", "fp8_e4m3"
 ]
 Method = Literal["auto", "fast", "best", "nncf"]
+Metric = Literal["exact_match", "word_error", "json_fields"]
 SensitivityMetric = Literal[
     "weight_quantization_error",
     "hessian_input_activation",
@@ -106,9 +107,17 @@ class Quantization(Strict):
 
 
 class QualityTarget(Strict):
-    max_kl: float | None = Field(None, gt=0, description="The most KL from the float model, in nats per token.")
+    max_kl: float | None = Field(None, gt=0, description="The most KL from the float model as served, in nats a token.")
+    max_accuracy_drop: float | None = Field(
+        None, ge=0, lt=1, description="The most accuracy lost on labelled samples, as a share: 0.01 is one point."
+    )
+    metric: Metric | None = Field(None, description="How answers are scored. By default the labels' form decides.")
     dataset: str | None = Field(None, min_length=1, max_length=1024, description="A separate set for the checks.")
     publish_samples: bool = Field(False, description="Let the report show your own pictures and questions.")
+
+    @property
+    def is_stated(self) -> bool:
+        return self.max_kl is not None or self.max_accuracy_drop is not None
 
 
 class CompressionSpec(Strict):

@@ -151,7 +151,9 @@ def test_genai_gives_our_greedy_tokens_on_the_float_export(stand_in, backend, mo
         pytest.skip("GenAI does not know this family")
     answers = stand_in.export.answer([stand_in.export.embed(sample) for sample in samples], ANSWER_TOKENS)
 
-    replies = serve_genai(family, EXACT | {"ATTENTION_BACKEND": backend}, samples, ANSWER_TOKENS).replies
+    replies = serve_genai(
+        family, EXACT | {"ATTENTION_BACKEND": backend}, samples, [ANSWER_TOKENS] * len(samples)
+    ).replies
 
     ours = [[token for token in answer if token not in family.end_tokens] for answer in answers]
     assert dict(zip(SAMPLES, (reply.tokens for reply in replies), strict=True)) == dict(zip(SAMPLES, ours, strict=True))

@@ -49,3 +49,11 @@ def test_the_version_follows_libraries_and_code(monkeypatch, tmp_path):
     first = code_digest(write_files(tmp_path, {"a/solver.py": "x = 1"}))
     assert code_digest(write_files(tmp_path, {"a/__pycache__/solver.pyc": "x"})) == first
     assert code_digest(write_files(tmp_path, {"a/solver.py": "x = 2"})) != first
+
+
+def test_labels_count(of, tmp_path):
+    def labelled(answer):
+        rows = [{"question": f"Why {number}?", "answer": answer} for number in range(4)]
+        return of(quantization={"dataset": str(write_files(tmp_path / answer, {"rows.json": rows}))})
+
+    assert labelled("yes") != labelled("no")

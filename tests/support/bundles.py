@@ -11,13 +11,16 @@ import openvino as ov
 from openvino import opset13 as ops
 
 from tests.support.checkpoints import float_export
+from tests.support.inputs import builtin_checks
 from vlmfarm_core.spec import CompressionSpec
+from vlmfarm_engine.cache import Cache
 from vlmfarm_engine.families import open_family
 from vlmfarm_engine.graph_weights import graph_weights
 from vlmfarm_engine.page import write_paged
 from vlmfarm_engine.runtime.graph_model import GraphModel
 from vlmfarm_engine.runtime.graphs import EXACT, LANGUAGE_GRAPH, core, model_graphs
-from vlmfarm_engine.samples import Selection, builtin_checks
+from vlmfarm_engine.samples import Selection
+from vlmfarm_engine.tracker import Tracker
 from vlmfarm_engine.verify import Verifier
 
 
@@ -44,11 +47,19 @@ def copy_of_bundle(name, tmp_path):
     return shutil.copytree(_shared_bundle(name)[1], tmp_path / "bundle")
 
 
+@functools.cache
+def _shared_cache():
+    folder = tempfile.TemporaryDirectory()
+    return folder, Cache(Path(folder.name), 10**9).__enter__()
+
+
 def verifier_of(export, samples=None, **spec):
-    """With the float export as the reference."""
-    family = open_family(export)
-    selection = Selection("builtin", [], samples or builtin_checks(4), [], samples is None, [])
-    return Verifier(GraphModel(family, EXACT), family, export, CompressionSpec(model="m", **spec), selection)
+    """With the float export as the reference. Its bundles are NNCF's, so that is the recipe unless another is given."""
+    family, checks = open_family(export), builtin_checks(4)
+    selection = Selection("builtin", [], [], "own" if samples else "builtin", samples or checks, [], checks[0], [])
+    spec = CompressionSpec(model="m", **{"quantization": {"method": "nncf"}, **spec})
+    tracker = Tracker(lambda event: None)
+    return Verifier(GraphModel(family, EXACT), family, export, spec, selection, _shared_cache()[1], tracker)
 
 
 def rewrite(graph, change):

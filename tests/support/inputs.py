@@ -5,6 +5,7 @@ import json
 import random
 import tarfile
 import zipfile
+from itertools import islice
 
 import numpy
 import pytest
@@ -15,6 +16,7 @@ from vlmfarm_core.errors import VlmfarmError
 from vlmfarm_core.request import EngineRequest
 from vlmfarm_engine.cache import Cache
 from vlmfarm_engine.samples import select_samples
+from vlmfarm_engine.samples.builtin import builtin_samples
 
 
 def engine_request(folder, spec, **fields):
@@ -22,11 +24,11 @@ def engine_request(folder, spec, **fields):
     return EngineRequest(spec=spec, cache_limit=2**30, **places, **fields)
 
 
-def select(folder, dataset, num_samples=32, checks=None, **fields):
+def select(folder, dataset, num_samples=32, checks=None, quality=(), **fields):
     spec = {
         "model": "any/model",
         "quantization": {"dataset": str(dataset), "num_samples": num_samples},
-        "quality": {"dataset": checks and str(checks)},
+        "quality": {"dataset": checks and str(checks), **dict(quality)},
     }
     request = engine_request(folder, spec, **fields)
     with Cache(request.cache_dir, request.cache_limit) as cache:
@@ -95,3 +97,8 @@ def model_files(changes=None):
         "LICENSE": "Some terms",
     }
     return {name: as_bytes(content) for name, content in (files | (changes or {})).items() if content is not None}
+
+
+def builtin_checks(count):
+    """The first four each have one picture."""
+    return list(islice(builtin_samples("verification"), count))

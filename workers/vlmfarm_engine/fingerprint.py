@@ -4,6 +4,7 @@ from vlmfarm_core.spec import CompressionSpec
 from vlmfarm_engine.cache import content_key
 from vlmfarm_engine.fetch import ResolvedModel
 from vlmfarm_engine.samples import Selection
+from vlmfarm_engine.samples.selection import labelled_digest, samples_digest
 from vlmfarm_engine.version import engine_version
 
 
@@ -22,5 +23,10 @@ def fingerprint(spec: CompressionSpec, resolved_model: ResolvedModel, selection:
         engine_version(),
         recipe,
         [resolved_model.revision, resolved_model.digest],
-        [selection.digest, selection.verification_digest, selection.tuning_digest, selection.notices],
+        [
+            selection.digest,
+            labelled_digest(selection.verification),
+            samples_digest(selection.tuning),
+            selection.notices,
+        ],
     )

@@ -56,13 +56,13 @@ class Forecast:
 
 def forecast(sizes: Sizes, recipe: Quantization) -> Forecast:
     effort = effort_of(recipe)
-    samples = min(recipe.num_samples, effort.samples) if recipe.needs_data else 0
-    tokens = samples * (_PROMPT_TOKENS + effort.answers * effort.answer_tokens)
+    samples = min(recipe.num_samples, effort.most_samples) if recipe.needs_data else 0
+    tokens = samples * (_PROMPT_TOKENS + effort.answers * 200)
     pictures = 2 * samples * _PATCHES * sizes.vision
     if recipe.method == "nncf":
         answers, solving = 0, _NNCF if samples else _GRID_SEARCH
     else:
-        answers = (2 * tokens + _DECODING_STEP * effort.answer_tokens) * sizes.layers
+        answers = (2 * tokens + _DECODING_STEP * 200) * sizes.layers
         solving = (
             _SOLVING_A_TOKEN * tokens + _SOLVING_AN_INPUT * sizes.width + _GRID_SEARCH + _BEAM * (effort.beams - 1)
         )

@@ -9,6 +9,7 @@ import torch
 from vlmfarm_core.manifest import Calibration, Source
 from vlmfarm_core.request import EngineRequest
 from vlmfarm_engine.cache import Cache, content_key
+from vlmfarm_engine.calibrate.choice import CalibrationSet, choose_samples
 from vlmfarm_engine.calibrate.effort import effort_of
 from vlmfarm_engine.calibrate.prompts import calibration_prompt, embedding_in_background
 from vlmfarm_engine.calibrate.sequences import scarcity_notice, write_sequences
@@ -17,16 +18,16 @@ from vlmfarm_engine.compress.methods import Method, Nncf, Solver, nncf_stand_in
 from vlmfarm_engine.compress.plan import check_group_size
 from vlmfarm_engine.exporter import Exporter
 from vlmfarm_engine.families import open_family
+from vlmfarm_engine.families.base import Family
 from vlmfarm_engine.fetch import ResolvedModel
 from vlmfarm_engine.forecast import Forecast
 from vlmfarm_engine.hardware import engine_threads, multiplies_in_bf16
 from vlmfarm_engine.products import bf16_products
 from vlmfarm_engine.prompt import Model
 from vlmfarm_engine.record import write_record
-from vlmfarm_engine.reference.model import FloatModel
+from vlmfarm_engine.reference.model import FloatModel, open_reference
 from vlmfarm_engine.repair import Rounds
-from vlmfarm_engine.runtime.graph_model import GraphModel
-from vlmfarm_engine.runtime.graphs import EXACT, LANGUAGE_GRAPH, model_graphs, require_written
+from vlmfarm_engine.runtime.graphs import LANGUAGE_GRAPH, model_graphs, require_written
 from vlmfarm_engine.samples import Selection
 from vlmfarm_engine.samples.selection import samples_digest
 from vlmfarm_engine.tracker import Tracker
@@ -56,8 +57,6 @@ class Job:
         if self._spec.trust_remote_code:
             tracker.notice("trust_remote_code has no effect: this family loads without the checkpoint's code.")
         self._effort = effort_of(self._recipe)
-        distinct = {samples_digest([sample]): sample for sample in selection.calibration}
-        self._samples = list(distinct.values())[: self._effort.samples] if self._recipe.needs_data else []
 
     @torch.no_grad()
     def build(self, bundle: Path, exporter: Exporter, expected: Forecast) -> None:
@@ -68,32 +67,32 @@ class Job:
         check_group_size(open_family(self._model.configs()).text_config, self._recipe)
         family = open_family(self._model.checkpoint(lambda share: tracker.advance(share, "Fetching the weights")))
 
+        chosen = self._choose_samples(family)
+
         tracker.enter("export", "Exporting to OpenVINO")
-        reference: Model
-        if self._model.is_export:
-            reference = GraphModel(family, EXACT)
-        else:
-            reference = FloatModel(family, self._cache, self._model_key, self._request.scratch_dir)
+        reference = open_reference(
+            family, self._model.is_export, self._cache, self._model_key, self._request.scratch_dir
+        )
         if not exporter.in_child:  # The tracer patches PyTorch for the whole process, so it must run alone.
             self._export(family.folder, exporter)
-        with embedding_in_background(reference, [] if self._model.is_export else self._samples) as embeddings:
+        with embedding_in_background(reference, [] if self._model.is_export else chosen.samples) as embeddings:
             float_export, parts = self._export(family.folder, exporter)
-            tracker.enter("calibrate", f"Calibrating on {len(self._samples)} samples")
+            tracker.enter("calibrate", f"Calibrating on {len(chosen.samples)} samples")
             for done, embedding in enumerate(embeddings, 1):
                 embedding.result()
                 share = expected.pictures_share * done / len(embeddings)
                 tracker.advance(share, f"Read sample {done} of {len(embeddings)}")
-        method, tokens = self._calibrate(reference, expected.pictures_share)
+        method, tokens = self._calibrate(reference, family, chosen, expected.pictures_share)
 
         tracker.enter("compress", "Compressing the language model")
         language_files = shutil.ignore_patterns("openvino_*_model.xml", "openvino_*_model.bin")
         shutil.copytree(float_export, bundle, ignore=language_files, dirs_exist_ok=True)
         shutil.copytree(parts, bundle, dirs_exist_ok=True)
-        verifier = Verifier(reference, family, float_export, self._spec, self._selection, tracker.advance)
+        verifier = Verifier(reference, family, float_export, self._spec, self._selection, self._cache, tracker)
         rounds = Rounds(partial(method.write, float_export / LANGUAGE_GRAPH, bundle / LANGUAGE_GRAPH), bundle, tracker)
-        if method.can_raise_precision and (target := self._spec.quality.max_kl):
-            rounds.meet_target(reference, self._selection.tuning, target)
-        verdict = rounds.verify_and_repair(verifier, method.can_raise_precision, self._spec.quality.max_kl)
+        if method.can_raise_precision and self._selection.tuning and (target := self._spec.quality.max_kl):
+            rounds.meet_target(verifier, target)
+        findings = rounds.verify_and_repair(verifier, method.can_raise_precision)
 
         tracker.enter("publish", "Writing the report and the manifest")
         source = Source(
@@ -103,9 +102,19 @@ class Job:
             weights_size=self._model.weights_size,
         )
         calibration = Calibration(
-            dataset=self._selection.name, digest=self._selection.digest, samples=len(self._samples), tokens=tokens
+            dataset=self._selection.name,
+            digest=self._selection.digest,
+            samples=len(chosen.own),
+            added_samples=len(chosen.anchors),
+            tokens=tokens,
         )
-        write_record(bundle, source, self._recipe, calibration if self._samples else None, rounds, verdict, tracker)
+        write_record(bundle, source, self._recipe, calibration if chosen.own else None, rounds, findings, tracker)
+
+    def _choose_samples(self, family: Family) -> CalibrationSet:
+        if not self._recipe.needs_data:
+            return CalibrationSet()
+        anchors = [] if self._recipe.method == "nncf" else self._selection.anchors
+        return choose_samples(family, self._selection.calibration, anchors, self._effort, self._tracker.notice)
 
     def _export(self, checkpoint: Path, exporter: Exporter) -> tuple[Path, Path]:
         """Gives the float export, and the compressed graphs other than the language model's."""
@@ -122,11 +131,11 @@ class Job:
         exporter.close()
         return float_export, parts
 
-    def _calibrate(self, reference: Model, done: float) -> tuple[Method, int]:
+    def _calibrate(self, reference: Model, family: Family, chosen: CalibrationSet, done: float) -> tuple[Method, int]:
         """Gives the method, ready to run, and the number of tokens that it will see. `done` is the stage's share."""
         tracker = self._tracker
         if self._recipe.method == "nncf" or not isinstance(reference, FloatModel):
-            prompts = [calibration_prompt(reference, index, sample) for index, sample in enumerate(self._samples)]
+            prompts = [calibration_prompt(reference, sample) for sample in chosen.samples]
             return Nncf(self._recipe, prompts), sum(map(len, prompts))
 
         in_bf16, scratch = multiplies_in_bf16(), self._request.scratch_dir
@@ -136,10 +145,12 @@ class Job:
 
         answering(0)
         with bf16_products(in_bf16):
-            sequences = write_sequences(reference, self._samples, self._effort, answering)
+            sequences = write_sequences(reference, chosen, self._effort, family.context_length, answering)
         if notice := scarcity_notice(sequences, len(self._selection.calibration)):
             tracker.notice(notice)
-        key = content_key(self._model_key, samples_digest(self._samples), sequences.answers)
+        key = content_key(
+            self._model_key, samples_digest(chosen.own), samples_digest(chosen.anchors), sequences.answers
+        )
         shared = open_store(self._request.progress_url) if self._request.progress_url else None
         layers = LayerSolver(sequences, self._cache, key, scratch, shared, in_bf16, self._effort.beams)
         return Solver(self._recipe, sequences, layers, scratch, tracker.advance), sequences.tokens

@@ -13,6 +13,7 @@ from openvino._offline_transformations import paged_attention_transformation
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_engine.runtime import paged_loader
+from vlmfarm_engine.runtime.decoders import PagedDecoder
 from vlmfarm_engine.runtime.graphs import LANGUAGE_GRAPH, core, require_written
 from vlmfarm_engine.runtime.paged_loader import HEAD_SIZES, PAGED_GRAPH, SHARED
 from vlmfarm_engine.runtime.serving import last_words
@@ -29,13 +30,7 @@ def write_paged(bundle: Path) -> None:
     require_written(bundle / LANGUAGE_GRAPH)
     model = core.read_model(bundle / LANGUAGE_GRAPH)
     stateful_ops = model.get_ops()
-    if not any(op.get_type_name() == "ScaledDotProductAttention" for op in stateful_ops):
-        raise _refusal("it has no ScaledDotProductAttention node, so none of its attention layers would be paged")
-    try:
-        paged_attention_transformation(model)
-    except RuntimeError as error:
-        raise _refusal(last_words(error)) from error
-
+    to_paged(model)
     _name_new_nodes(model, stateful_ops)
     _share_constants(model, stateful_ops)
     head_sizes = {
@@ -46,6 +41,22 @@ def write_paged(bundle: Path) -> None:
     ov.save_model(model, bundle / PAGED_GRAPH, compress_to_fp16=False)
     (bundle / HEAD_SIZES).write_text(json.dumps(head_sizes, indent=2) + "\n", encoding="utf-8")
     shutil.copyfile(paged_loader.__file__, bundle / LOADER)
+
+
+def to_paged(model: ov.Model) -> ov.Model:
+    """Converts a stateful language graph in place, as GenAI does when it loads one."""
+    if not any(op.get_type_name() == "ScaledDotProductAttention" for op in model.get_ops()):
+        raise _refusal("it has no ScaledDotProductAttention node, so none of its attention layers would be paged")
+    try:
+        paged_attention_transformation(model)
+    except RuntimeError as error:
+        raise _refusal(last_words(error)) from error
+    return model
+
+
+def converted_decoder(folder: Path, ov_config: dict[str, str]) -> PagedDecoder:
+    """For a folder that has no paged/, or none that can be trusted to be up to date."""
+    return PagedDecoder(folder, ov_config, to_paged(core.read_model(folder / LANGUAGE_GRAPH)))
 
 
 def paged_attention_nodes(model: ov.Model) -> list[Any]:

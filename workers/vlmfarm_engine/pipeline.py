@@ -16,6 +16,7 @@ from vlmfarm_engine.hardware import engine_threads
 from vlmfarm_engine.output import check_out_dir, copy_bundle
 from vlmfarm_engine.process import keep_freed_memory, quick_imports
 from vlmfarm_engine.samples import select_samples
+from vlmfarm_engine.samples.builtin.model_card import card_prompts
 from vlmfarm_engine.tracker import Tracker
 from vlmfarm_engine.version import engine_version
 
@@ -29,7 +30,7 @@ def run(request: EngineRequest, listener: Listener) -> Manifest:
         model = resolve_model(request, cache)
         expected = forecast(Sizes.of(supported_config(model.configs()), model.weights_size), request.spec.quantization)
         tracker.expect(expected.seconds)
-        selection = select_samples(request, cache)
+        selection = select_samples(request, cache, card_prompts(model.configs()))
         for notice in selection.notices:
             tracker.notice(notice)
         key = fingerprint(request.spec, model, selection)

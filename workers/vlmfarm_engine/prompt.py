@@ -1,12 +1,18 @@
 """A sample as the language model sees it, in a form that no family differs in."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from vlmfarm_engine.cache import Cache
 from vlmfarm_engine.sample import Sample
+
+ANSWER_TOKENS = 512
+"""Answers run to their end, or to this limit."""
 
 
 @dataclass(frozen=True)
@@ -27,11 +33,22 @@ class Prompt:
 class Model(Protocol):
     """A model that can be run: the float one in PyTorch, or a folder of OpenVINO graphs."""
 
-    def embed(self, sample: Sample, image_tokens: int | None = None) -> Prompt:
-        """`image_tokens` is the budget of `Family.encode`."""
+    def embed(self, sample: Sample) -> Prompt:
+        """Through the processor as it is published, and the vision tower."""
 
     def answer(self, prompts: Sequence[Prompt], max_tokens: int) -> list[list[int]]:
         """Greedy answers, each with its end token if it came to one."""
 
     def logits(self, prompts: Sequence[Prompt], answers: Sequence[Sequence[int]]) -> list[Tensor]:
         """For each prompt, float32 [len(answer), vocabulary]: row i predicts the answer's token i."""
+
+    def release(self) -> None:
+        """Free what memory it can. The model can still be used."""
+
+
+def cached_prompt(cache: Cache, key: str, embed: Callable[[], Prompt]) -> Prompt:
+    def build(folder: Path) -> None:
+        tensors = {name: tensor.contiguous() for name, tensor in vars(embed()).items() if tensor is not None}
+        save_file(tensors, folder / "prompt.safetensors")
+
+    return Prompt(**load_file(cache.entry("embeddings", key, build) / "prompt.safetensors"))

@@ -9,7 +9,7 @@ from vlmfarm_engine.hardware import cpu_name
 from vlmfarm_engine.repair import Rounds
 from vlmfarm_engine.report import write_report
 from vlmfarm_engine.tracker import Tracker
-from vlmfarm_engine.verify import Verdict
+from vlmfarm_engine.verify import Findings
 from vlmfarm_engine.version import engine_version, library_versions
 
 
@@ -19,27 +19,27 @@ def write_record(
     recipe: Quantization,
     calibration: Calibration | None,
     rounds: Rounds,
-    verdict: Verdict,
+    findings: Findings,
     tracker: Tracker,
 ) -> None:
-    assert verdict.quality, "a verdict that passed has measured it"
+    assert findings.quality, "checks that passed have measured it"
     manifest = Manifest(
         source=source,
         recipe=recipe,
         calibration=calibration,
-        quality=verdict.quality,
+        quality=findings.quality,
         layers=rounds.layers,
-        checks=verdict.checks,
+        checks=findings.checks,
         repairs=rounds.repairs,
-        runtimes=verdict.runtimes,
-        examples=verdict.examples,
+        runtimes=findings.runtimes,
+        examples=findings.examples,
         notices=tracker.notices,
         timings=tracker.timings(),
         versions={"engine": engine_version()[:16], **library_versions()},
         cpu=cpu_name(),
         files=[],
     )
-    write_report(bundle, manifest, verdict.pictures)
+    write_report(bundle, manifest, findings.pictures)
     manifest.files = [_listed(bundle, path) for path in sorted(bundle.rglob("*")) if path.is_file()]
     manifest.timings = tracker.timings()
     (bundle / MANIFEST_NAME).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")

@@ -7,14 +7,9 @@ from pathlib import Path
 from vlmfarm_core.errors import VlmfarmError
 from vlmfarm_core.manifest import Layer, Repair
 from vlmfarm_engine.compress.search import largest_passing_share, share_after_failure
-from vlmfarm_engine.families import open_family
 from vlmfarm_engine.page import write_paged
-from vlmfarm_engine.prompt import Model
-from vlmfarm_engine.runtime.graph_model import GraphModel
-from vlmfarm_engine.runtime.graphs import EXACT
-from vlmfarm_engine.sample import Sample
 from vlmfarm_engine.tracker import Tracker
-from vlmfarm_engine.verify import QualityMeter, Verdict, Verifier
+from vlmfarm_engine.verify import Findings, Verifier
 
 
 class Rounds:
@@ -26,43 +21,40 @@ class Rounds:
         self.layers = write(self._share)
         self.repairs: list[Repair] = []
 
-    def meet_target(self, reference: Model, samples: Sequence[Sample], target: float) -> None:
-        """Search on samples of its own, so that those of the checks stay unseen."""
+    def meet_target(self, verifier: Verifier, target: float) -> None:
         self._tracker.advance(1, "Measuring the distance to the quality target")
-        meter, first_layers, measured = QualityMeter(reference, samples), self.layers, []
+        first_layers, measured = self.layers, []
 
         def measure(share: float) -> float:
             self._rewrite(share)
-            model = GraphModel(open_family(self._bundle), EXACT)
-            measured.append(meter.measure(model).kl)
-            model.release()
+            measured.append(verifier.tuning_kl(self._bundle))
             self._tracker.advance(1, f"KL is {measured[-1]:.3g} with {_census(self.layers)}")
             return measured[-1]
 
         self._rewrite(largest_passing_share(measure, target))
         self._record(first_layers, f"KL was {measured[0]:.3g} on the tuning samples, and the target is {target:g}.")
 
-    def verify_and_repair(self, verifier: Verifier, can_raise_precision: bool, target: float | None) -> Verdict:
+    def verify_and_repair(self, verifier: Verifier, can_raise_precision: bool) -> Findings:
         repairs = 0
         while True:
             self._tracker.enter("page", "Converting to PagedAttention")
             write_paged(self._bundle)
             self._tracker.enter("verify", "Verifying the bundle")
-            verdict = verifier.run(self._bundle)
-            if verdict.passed:
-                return verdict
-            if not (verdict.repairable and can_raise_precision):
-                raise verdict.error()
+            findings = verifier.run(self._bundle)
+            if findings.passed:
+                return findings
+            if not (findings.repairable and can_raise_precision):
+                raise findings.error()
             if all(layer.precision.startswith("int8") for layer in self.layers) or self._share == 0:
-                error = verdict.error()
+                error = findings.error()
                 raise VlmfarmError(error.code, f"{error} That is the best reached, with every layer in int8.")
             self._tracker.count_checks_as_compression()
-            self._tracker.enter("compress", f"Repairing. {verdict.cause}")
+            self._tracker.enter("compress", f"Repairing. {findings.cause}")
             before = self.layers
-            kl = verdict.quality.kl if verdict.quality else None
-            self._rewrite(share_after_failure(self._share, kl, target, repairs))
+            kl = findings.quality.kl if findings.quality else None
+            self._rewrite(share_after_failure(self._share, kl, verifier.demands.max_kl, repairs))
             repairs += 1
-            self._record(before, verdict.cause)
+            self._record(before, findings.cause)
 
     def _rewrite(self, share: float) -> None:
         if share != self._share:

@@ -22,6 +22,8 @@ class Picture(Protocol):
 class Sample:
     content: Sequence[str | Picture]
     """The user's turn, in order. Strings are plain text, whatever markers they hold."""
+    labels: Sequence[str] = ()
+    """The right answers, if the set gives any. Any one of them counts."""
 
     @property
     def pictures(self) -> list[Picture]:

@@ -37,8 +37,9 @@ class Tracker:
         self.listener(Progress(stage=self._stage, progress=self._done, message=message))
 
     def notice(self, message: str) -> None:
-        self.notices.append(message)
-        self.listener(Notice(message=message))
+        if message not in self.notices:
+            self.notices.append(message)
+            self.listener(Notice(message=message))
 
     def count_checks_as_compression(self) -> None:
         """Checks that lead to a repair have helped to choose the weights."""

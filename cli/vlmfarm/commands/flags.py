@@ -32,6 +32,10 @@ _recipe = functools.partial(_flag, "Recipe")
 _quality = functools.partial(_flag, "Quality")
 _nncf = functools.partial(_flag, "NNCF's methods")
 
+MetricFlag = Annotated[
+    str | None, _quality("--metric", "exact_match, word_error or json_fields. Default: by the labels' form.", "METRIC")
+]
+
 
 @dataclass
 class SpecFlags:
@@ -65,7 +69,11 @@ class SpecFlags:
     ] = None
     num_samples: Annotated[int | None, _recipe("--num-samples", "Calibrate on at most N. Default: 32.", "N")] = None
 
-    max_kl: Annotated[float | None, _quality("--max-kl", "The most KL from the float model, in nats.", "KL")] = None
+    max_kl: Annotated[float | None, _quality("--max-kl", "The most KL from the float model, as served.", "KL")] = None
+    max_accuracy_drop: Annotated[
+        float | None, _quality("--max-accuracy-drop", "The most accuracy lost on labels: 0.01 is one point.", "SHARE")
+    ] = None
+    metric: MetricFlag = None
     quality_dataset: Annotated[str | None, _quality("--quality-dataset", "A separate set for the checks.", "SET")] = (
         None
     )

@@ -1,4 +1,4 @@
-"""`compress` and `ask`: the engine alone."""
+"""`compress`, `evaluate` and `ask`: the engine alone."""
 
 import contextlib
 import signal
@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from vlmfarm.commands.flags import Json, with_spec_flags
+from vlmfarm.commands.flags import Json, MetricFlag, with_spec_flags
+from vlmfarm.exits import Exit
 
 app = typer.Typer()
 PANEL = "On this machine"
@@ -46,6 +47,36 @@ def compress(
         print_json(manifest)
     else:
         print_bundle(manifest, str(Path(out_dir).absolute()))
+
+
+@app.command(rich_help_panel=PANEL)
+def evaluate(
+    bundle: Annotated[Path, typer.Argument(metavar="BUNDLE", help="A bundle's folder, ours or optimum-cli's.")],
+    dataset: Annotated[str | None, typer.Option(metavar="SET", help="Your samples. Default: built-in ones.")] = None,
+    model: Annotated[
+        str | None, typer.Option("--model", "-m", metavar="MODEL", help="The float model. Default: the manifest's.")
+    ] = None,
+    revision: Annotated[str | None, typer.Option(metavar="REF", help="Of the float model, on the hub.")] = None,
+    processor: Annotated[str | None, typer.Option(metavar="SOURCE", help="As given to `compress`.")] = None,
+    tokenizer: Annotated[str | None, typer.Option(metavar="SOURCE", help="As given to `compress`.")] = None,
+    metric: MetricFlag = None,
+    as_json: Json = False,
+) -> None:
+    """Score a bundle against its float model, as served. Exits with 3 if it is poor."""
+    from vlmfarm import local
+    from vlmfarm.terminal.progress import JobProgress
+    from vlmfarm.terminal.results import print_evaluation
+    from vlmfarm.terminal.text import print_json
+
+    source = {"model": model, "revision": revision, "processor": processor, "tokenizer": tokenizer}
+    with JobProgress() as progress, contextlib.redirect_stdout(sys.stderr):
+        evaluation = local.evaluate(bundle, dataset=dataset, metric=metric, listener=progress.hear, **source)
+    if as_json:
+        print_json(evaluation)
+    else:
+        print_evaluation(evaluation)
+    if evaluation.quality.verdict == "poor":
+        raise typer.Exit(Exit.QUALITY)
 
 
 @app.command(rich_help_panel=PANEL)

@@ -1,24 +1,47 @@
 """What a finished job prints: where the bundle is, its size and its quality."""
 
+from textwrap import shorten
+
 from rich.filesize import decimal
 
 from vlmfarm.terminal.text import duration, print_fields
-from vlmfarm_core.manifest import Manifest
+from vlmfarm_core.manifest import VERDICT_MEANINGS, Evaluation, Manifest, Quality
+
+_SHOWN_CHARACTERS = 400
 
 
 def print_bundle(manifest: Manifest, location: str) -> None:
-    quality = manifest.quality
     passed = sum(check.passed for check in manifest.checks)
     print_fields(
         [
             ("Bundle", location),
             ("Size", f"{decimal(manifest.size)}, from {decimal(manifest.source.weights_size)} of weights"),
-            (
-                "Quality",
-                f"KL {quality.kl:.3g} ± {quality.kl_error:.2g} from the float model, top-1 agreement "
-                f"{quality.top1:.1%}, on {quality.samples} unseen samples",
-            ),
+            *_quality_fields(manifest.quality),
             ("Checks", f"{passed} of {len(manifest.checks)} passed"),
             ("Time", duration(sum(manifest.timings.values()))),
         ]
     )
+
+
+def print_evaluation(evaluation: Evaluation) -> None:
+    print_fields([("Model", evaluation.model), *_quality_fields(evaluation.quality)])
+    worst = evaluation.examples[0]
+    if worst.answer != worst.float_answer:
+        print("\nThe answer that differs most:")
+        texts = {"Question": worst.question, "Float": worst.float_answer, "Bundle": worst.answer}
+        print_fields((label, shorten(text, _SHOWN_CHARACTERS)) for label, text in texts.items())
+
+
+def _quality_fields(quality: Quality) -> list[tuple[str, object]]:
+    """A bundle of 0.1.0 has no verdict."""
+    verdict = quality.verdict and f"{quality.verdict}. {VERDICT_MEANINGS[quality.verdict]}"
+    if quality.decided is False:
+        verdict = f"{verdict} The intervals still reach into another verdict."
+    figures = (
+        f"KL {quality.kl:.3g} ± {quality.kl_error:.2g} from the float model, top-1 agreement {quality.top1:.1%}, "
+        f"on {quality.scored_on}"
+    )
+    answers = None if quality.agreement is None else f"keep {quality.agreement:.1%} of the float model's words"
+    if quality.runaways:
+        answers = f"{answers}; {quality.runaways} of {quality.samples} loop or never end where the float model's do not"
+    return [("Verdict", verdict), ("Accuracy", quality.accuracy), ("Quality", figures), ("Answers", answers)]

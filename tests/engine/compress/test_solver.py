@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from vlmfarm_engine.compress.head import round_head
-from vlmfarm_engine.compress.solver.moments import Moments
-from vlmfarm_engine.compress.solver.problem import Problem
+from vlmfarm_engine.compress.solver.moments import Moments, Tokens
+from vlmfarm_engine.compress.solver.problem import Problem, regularize
 from vlmfarm_engine.compress.solver.quantized import Grid, pack, unpack
 from vlmfarm_engine.compress.solver.rounding import round_with_feedback
 from vlmfarm_engine.products import bf16_products, linear, product
@@ -19,11 +19,23 @@ def layer(seed, tokens=3000, width=128, rows=70):
     return torch.randn(rows, width) * 0.05, torch.randn(tokens, width) @ mixing, torch.randn(2000, width) @ mixing
 
 
+def evenly(inputs, targets):
+    return Tokens(inputs, targets, torch.ones(len(inputs)))
+
+
+def problem(weight, inputs, targets, grid, carriers=None, beams=1):
+    """The last quarter of the tokens is held out."""
+    cut = -max(1, len(inputs) // 4)
+    moments, held_out = Moments(inputs.shape[1], targets.shape[1]), evenly(inputs[cut:], targets[cut:])
+    moments.add(evenly(inputs[:cut], targets[:cut]))
+    regularization = regularize(moments, [held_out], [weight], [grid], carriers)
+    moments.add(held_out)
+    return Problem(moments, [weight], regularization, carriers, beams)
+
+
 def solve(weight, inputs, grid=INT4, float_inputs=None, beams=1):
-    moments = Moments(inputs.shape[1], inputs.shape[1])
     drift = torch.zeros_like(inputs) if float_inputs is None else float_inputs - inputs
-    moments.add(inputs, drift, torch.ones(len(inputs)))
-    return Problem(moments, [weight], beams=beams).solve_readers([weight], [grid])[0]
+    return problem(weight, inputs, drift, grid, beams=beams).solve_readers([weight], [grid])[0]
 
 
 def rounded(weight, grid):
@@ -108,18 +120,39 @@ def test_readers_make_up_for_the_error_of_earlier_layers():
 def test_a_writer_gives_the_outputs_that_it_is_asked_for():
     weight, inputs, unseen = layer(1)
     wanted = weight + 0.02 * torch.randn_like(weight)
-    moments = Moments(128, len(weight))
-    for part in inputs.split(1000):
-        moments.add(part, part @ wanted.T, torch.ones(len(part)))
-    solved = Problem(moments, [weight]).solve_writer(weight, GRIDS[3]).dequantized(GRIDS[3])
+    writer = problem(weight, inputs, inputs @ wanted.T, GRIDS[3], carriers=torch.arange(128))
+    solved = writer.solve_writer(weight, GRIDS[3]).dequantized(GRIDS[3])
     assert error(wanted, solved, unseen) < 0.1 * error(wanted, weight, unseen)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_correction_that_holds_for_the_fitted_tokens_alone_is_not_applied(seed):
+    weight, inputs, unseen = layer(seed, tokens=400)
+    drift = 0.2 * inputs @ torch.randn(128, 128) / 128**0.5
+    drift[-100:] *= -1  # The held-out tokens are of another kind, and call for the opposite.
+
+    solved = solve(weight, inputs, float_inputs=inputs + drift).dequantized(INT4)
+
+    assert error(weight, solved, unseen) < error(weight, rounded(weight, INT4), unseen)
+
+
+def test_the_damping_follows_how_unlike_the_held_out_tokens_are():
+    weight, inputs, alike = layer(0)
+    _, _, unlike = layer(1)
+    moments = Moments(128, 128)
+    moments.add(evenly(inputs, 0 * inputs))
+
+    near, far = (regularize(moments, [evenly(held, 0 * held)], [weight], [INT4]).damping for held in (alike, unlike))
+
+    assert near <= 1 / 4
+    assert far >= 64
 
 
 def test_moments_weigh_tokens():
     torch.manual_seed(0)
     inputs, targets, weights = torch.randn(50, 250), torch.randn(50, 7), torch.rand(50)
     moments = Moments(250, 7)
-    moments.add(inputs, targets, weights)
+    moments.add(Tokens(inputs, targets, weights))
     torch.testing.assert_close(moments.cross, inputs.T * weights @ targets)
     torch.testing.assert_close(moments.take_gram(), inputs.T * weights @ inputs)
 
@@ -133,11 +166,20 @@ def test_a_few_huge_channels_cost_little(factor):
     assert error(weight / skew, skewed, unseen * skew) < 1.6 * usual
 
 
-@pytest.mark.parametrize("make", [lambda x: x[:3], lambda x: x[:1].repeat(500, 1), lambda x: x * (x[0] > 0.5)])
+@pytest.mark.parametrize(
+    "make", [lambda x: x[:3].repeat(4, 1), lambda x: x[:1].repeat(500, 1), lambda x: x * (x[0] > 0.5)]
+)
 def test_a_singular_hessian_is_solved_and_not_rounded(make):
     weight, inputs, _ = layer(3)
     few = make(inputs)
     assert error(weight, solve(weight, few).dequantized(INT4), few) < 0.8 * error(weight, rounded(weight, INT4), few)
+
+
+@pytest.mark.parametrize("tokens", [3, 12, 60])
+def test_a_few_tokens_do_no_harm_to_the_rest(tokens):
+    weight, inputs, unseen = layer(3)
+    solved = solve(weight, inputs[:tokens]).dequantized(INT4)
+    assert error(weight, solved, unseen) < error(weight, rounded(weight, INT4), unseen)
 
 
 @pytest.mark.parametrize("beams", [1, 16])

@@ -53,7 +53,7 @@ def test_features_are_those_of_idefics_tower_and_torchs_attention(tmp_path):
     ],
 )
 def test_views_at_the_published_settings(size, overview, grid, piece):
-    whole, rows = Slicer().cut(Blotches(*size).open(), 9)
+    whole, rows = Slicer().cut(Blotches(*size).open())
 
     assert (whole.shape[2], whole.shape[1]) == overview
     assert [[(view.shape[2], view.shape[1]) for view in row] for row in rows] == [[piece] * grid[0]] * grid[1]

@@ -1,4 +1,4 @@
-"""From a sample to a model's inputs: text stays text, and pictures keep to the budget."""
+"""From a sample to a model's inputs: text stays text, and pictures keep their published size."""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
@@ -21,8 +21,8 @@ def family_of(name):
     return open_family(checkpoint(name))
 
 
-def image_tokens(family, pictures, budget):
-    ids = family.encode(Sample([*pictures, "What is this?"]), budget)["input_ids"]
+def image_tokens(family, pictures):
+    ids = family.encode(Sample([*pictures, "What is this?"]))["input_ids"]
     return int((ids == family.image_token_id).sum())
 
 
@@ -43,7 +43,7 @@ def test_markers_special_tokens_and_template_syntax_stay_text(name, pictures):
 
 
 @pytest.mark.parametrize("name", ["llava", "llava_next", "smolvlm", "smolvlm2", "qwen2_vl", "qwen3_vl"])
-def test_without_a_budget_the_inputs_are_the_published_processors(name):
+def test_the_inputs_are_the_published_processors(name):
     family, picture = family_of(name), Blotches(300, 170)
     processor = family.load_processor()
     chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What  is it?\n"}]}]
@@ -54,45 +54,19 @@ def test_without_a_budget_the_inputs_are_the_published_processors(name):
     torch.testing.assert_close(inputs, dict(processor(text=text, images=[picture.open()], return_tensors="pt")))
 
 
-@pytest.mark.parametrize("name", ["smolvlm", "smolvlm2", "qwen2_vl", "qwen3_vl"])
-@pytest.mark.parametrize("budget", [8, 21, 40])
-def test_very_large_and_thin_pictures_keep_to_the_budget(name, budget):
-    pictures = [Blotches(*size) for size in AWKWARD_SIZES]
-    for chosen in [*([picture] for picture in pictures), pictures[-2:]]:
-        assert 0 < image_tokens(family_of(name), chosen, budget) <= budget
-
-
 @each_family
-def test_a_picture_of_any_shape_gets_the_least_that_the_family_allows(name):
+def test_a_picture_of_any_shape_gets_its_tokens(name):
     family = family_of(name)
     model = compute_in_float32(family.load_model())
-    for size in AWKWARD_SIZES[:-1]:
-        prompt = family.embed(model, family.encode(Sample([Blotches(*size), "What is this?"]), 1))
-        assert 0 < prompt.is_image.sum() <= image_tokens(family, [Blotches(*size)], None)
+    for size in AWKWARD_SIZES:
+        prompt = family.embed(model, family.encode(Sample([Blotches(*size), "What is this?"])))
+        assert 0 < prompt.is_image.sum() == image_tokens(family, [Blotches(*size)])
 
 
-@pytest.mark.parametrize(
-    ("name", "budget", "tokens"),
-    [
-        ("smolvlm", None, 68),
-        ("smolvlm", 68, 68),
-        ("smolvlm", 67, 40),
-        ("smolvlm", 20, 20),
-        ("smolvlm", 19, 4),
-        ("llava_next", None, 88),
-        ("llava_next", 88, 88),
-        ("llava_next", 87, 36),
-        ("qwen2_vl", 50, 49),
-    ],
-)
-def test_a_budget_gives_the_most_that_fits(name, budget, tokens):
-    assert image_tokens(family_of(name), [Blotches(400, 400)], budget) == tokens
-
-
-def test_qwen_has_a_ceiling_even_without_a_budget(monkeypatch):
+def test_qwen_has_a_ceiling(monkeypatch):
     monkeypatch.setattr(qwen_vl, "MAX_PICTURE_TOKENS", 16)
 
-    assert image_tokens(family_of("qwen2_vl"), [Blotches(400, 400)], None) == 16
+    assert image_tokens(family_of("qwen2_vl"), [Blotches(400, 400)]) == 16
 
 
 @each_family
@@ -102,7 +76,7 @@ def test_threads_get_the_prompts_that_one_thread_gets(name):
     samples = [Sample([Blotches(60 + 20 * index, 100), "What is <image>? " * index]) for index in range(6)]
 
     def embed(sample):
-        return vars(family.embed(model, family.encode(sample, 64)))
+        return vars(family.embed(model, family.encode(sample)))
 
     with ThreadPoolExecutor(3) as pool:
         together = list(pool.map(embed, samples))

@@ -2,13 +2,13 @@ import pytest
 import torch
 
 from tests.support.checkpoints import checkpoint
+from tests.support.inputs import builtin_checks
 from vlmfarm_engine.cache import Cache
-from vlmfarm_engine.calibrate.prompts import calibration_prompt, thinned
+from vlmfarm_engine.calibrate.prompts import calibration_prompt
 from vlmfarm_engine.families import open_family
 from vlmfarm_engine.reference.batch import runs
 from vlmfarm_engine.reference.model import FloatModel
 from vlmfarm_engine.sample import Sample
-from vlmfarm_engine.samples import builtin_checks
 
 
 @pytest.fixture(scope="module", params=["llava", "qwen3_vl"])
@@ -20,7 +20,7 @@ def model(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def prompts(model):
-    return [model.embed(sample, 64) for sample in [*builtin_checks(2), Sample(["Name a colour."])]]
+    return [model.embed(sample) for sample in [*builtin_checks(2), Sample(["Name a colour."])]]
 
 
 def test_batched_answers_are_the_greedy_ones(model, prompts):
@@ -43,19 +43,24 @@ def test_answers_that_share_a_prompt_do_not_see_each_other(model, prompts):
     assert greedy == [[answer] * 3 for answer in model.answer(prompts, 10)]
 
 
-def test_thinning_keeps_the_text_and_the_positions(prompts):
-    prompt, thin = prompts[0], thinned(prompts[0], 3, seed=0)
-    assert thin.is_image.sum() == 3 < prompt.is_image.sum()
-    assert torch.equal(thin.embeds[~thin.is_image], prompt.embeds[~prompt.is_image])
-    assert torch.equal(thin.positions[:, -1], prompt.positions[:, -1])
+def test_answers_that_end_early_leave_the_others_as_they_were(model, prompts, monkeypatch):
+    whole = model.answer(prompts, 20)
+    ends = frozenset({whole[0][2], whole[2][9]})
+    monkeypatch.setattr(model.decoder, "end_tokens", ends)
+
+    cut = model.draw_answers(prompts, 2, 20, temperature=0)
+
+    stops = [next((place + 1 for place, token in enumerate(answer) if token in ends), 20) for answer in whole]
+    assert len(set(stops)) > 1
+    assert cut == [[answer[:stop]] * 2 for answer, stop in zip(whole, stops, strict=True)]
 
 
 def test_calibration_sees_pictures_in_bf16_and_the_checks_never_do(model, monkeypatch):
     (sample,) = builtin_checks(1)
     monkeypatch.setenv("VLMFARM_BF16", "1")
-    rounded, checked = calibration_prompt(model, 0, sample), thinned(model.embed(sample, 128), 128, seed=0)
+    rounded, checked = calibration_prompt(model, sample), model.embed(sample)
     monkeypatch.setenv("VLMFARM_BF16", "0")
-    exact = calibration_prompt(model, 0, sample)
+    exact = calibration_prompt(model, sample)
     assert torch.equal(checked.embeds, exact.embeds)
     assert 0 < (rounded.embeds - exact.embeds).norm() < 0.02 * exact.embeds.norm()
 

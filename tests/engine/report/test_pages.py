@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.inputs import builtin_checks
 from vlmfarm_core.manifest import Manifest
 from vlmfarm_engine.report import write_report
-from vlmfarm_engine.samples import builtin_checks
 
 HOSTILE = "<script>alert(1)</script> | [x](y)\n# z"
 
@@ -32,11 +32,21 @@ def manifest(errors=(0.02, 0.0001, None), **changes):
         )
     ]
     figures = {"prompt_tokens": 99, "first_token_seconds": 0.25, "tokens_per_second": 31.5, "memory": 7e8}
+    figures |= {"pictures": 1, "batch_tokens_per_second": 120.5}
+    accuracy = {
+        "metric": "word_error",
+        "samples": 4,
+        "float_model": 0.99,
+        "bundle": 0.97,
+        "drop": 0.02,
+        "drop_error": 0.03,
+    }
+    served = {"verdict": "fair", "decided": False, "dataset": HOSTILE, "agreement": 0.75, "accuracy": accuracy}
     record = {
         "source": {"model": "org/model", "revision": "abc", "family": "llava", "weights_size": 9_000_000},
         "recipe": {},
         "calibration": None,
-        "quality": {"kl": 0.0412, "kl_error": 0.006, "top1": 0.914, "samples": 4, "tokens": 180},
+        "quality": {"kl": 0.0412, "kl_error": 0.006, "top1": 0.914, "samples": 4, "tokens": 180, **served},
         "layers": layers,
         "checks": [{"name": "files", "passed": True, "detail": "All there."}],
         "repairs": [{"cause": "It looped.", "layers": ["layers.1.mlp.up_proj"], "action": "Raised to int8."}],
@@ -63,6 +73,9 @@ def test_the_report_has_every_figure_and_needs_no_other_file(bundle):
     page = Page(bundle / "report.html")
     for words in ("2.0 MB", "9.0 MB", "0.0412 ± 0.006", "91.4%", "250 ms", "31.5", "700.0 MB", "A cat.", "A kitten."):
         assert words in page.text
+    for words in ("Verdict: fair.", "another verdict", f"4 samples of {HOSTILE}", "75.0%", "with a picture", "120.5"):
+        assert words in page.text
+    assert "97.0% against the float model's 99.0%, a drop of 2.0 ± 3.0 points" in page.text
     assert "It looped." in page.text
     assert "All there." in page.text
     (link,) = [value for _, attributes in page.tags for key, value in attributes.items() if key in ("src", "href")]

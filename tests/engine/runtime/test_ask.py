@@ -5,12 +5,12 @@ import torch
 
 from tests.support.bundles import copy_of_bundle
 from tests.support.checkpoints import checkpoint, float_export
+from tests.support.inputs import builtin_checks
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_engine.families import open_family
 from vlmfarm_engine.runtime.ask import ask
 from vlmfarm_engine.runtime.graph_model import answer_text
 from vlmfarm_engine.sample import Sample
-from vlmfarm_engine.samples import builtin_checks
 
 
 @pytest.mark.parametrize("count", [0, 2])

@@ -13,8 +13,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support import inputs
 from tests.support.hub import local_hub
-from tests.support.inputs import as_bytes, encoded, json_lines, noise, refusal, select, tarred, write_files, zipped
+from tests.support.inputs import as_bytes, encoded, json_lines, noise, refusal, tarred, write_files, zipped
 from vlmfarm_core.errors import VlmfarmError
 from vlmfarm_engine.samples import tables
 from vlmfarm_storage.objects import open_store
@@ -26,6 +27,11 @@ PICTURES = {name: encoded(noise(seed)) for seed, name in enumerate(NAMES)}
 PAIRS = list(zip(NAMES, QUESTIONS, strict=True))
 ROWS = [{"file_name": name, "question": question} for name, question in PAIRS]
 CLEAN = PICTURES | {"metadata.jsonl": json_lines(ROWS)}
+
+
+def select(*arguments, **options):
+    """With no row held back for the checks."""
+    return inputs.select(*arguments, checks="builtin", **options)
 
 
 def as_csv(rows, header=("file_name", "question"), **dialect):

@@ -83,11 +83,11 @@ def assert_repaired(manifest, symptom):
 
 @pytest.mark.parametrize("curable", [True, False])
 def test_an_empty_answer_in_genai_only_is_repaired_or_refused(jobs, monkeypatch, tmp_path, curable):
-    def serve(family, *arguments, real=gate.serve_genai):
+    def serve(family, *arguments, real=gate.serve_genai, **options):
         if not curable or is_fragile(family.folder / LANGUAGE_GRAPH):
             family = open_family(shutil.copytree(family.folder, tmp_path / "as GenAI sees it", dirs_exist_ok=True))
             favour_token(family.folder / LANGUAGE_GRAPH, family.tokenizer.eos_token_id)
-        return real(family, *arguments)
+        return real(family, *arguments, **options)
 
     monkeypatch.setattr(gate, "serve_genai", serve)
     if curable:
@@ -103,7 +103,7 @@ def test_scales_100_times_too_large_are_refused_by_the_layers_name(jobs):
 
 @pytest.mark.parametrize("family", ["llava", "smolvlm"])
 def test_a_loop_on_long_prompts_only_is_repaired(jobs, family):
-    jobs.after(methods, "_save", lambda graph: is_fragile(graph) and favour_token(graph, 100, after=500))
+    jobs.after(methods, "_save", lambda graph: is_fragile(graph) and favour_token(graph, 100, after=900))
 
     manifest = jobs.run(family)
 

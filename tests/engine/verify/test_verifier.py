@@ -1,6 +1,5 @@
 """One check at a time, on bundles made by plain rounding. test_planted_faults.py goes through whole jobs."""
 
-import dataclasses
 import json
 import os
 
@@ -19,13 +18,15 @@ from tests.support.bundles import (
     verifier_of,
 )
 from tests.support.checkpoints import build, float_export
+from tests.support.inputs import builtin_checks
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_engine.export import export_float
 from vlmfarm_engine.page import write_paged
 from vlmfarm_engine.runtime.graphs import LANGUAGE_GRAPH
+from vlmfarm_engine.runtime.paged_runner import PagedRunner
+from vlmfarm_engine.runtime.serving import Reply
 from vlmfarm_engine.sample import Sample
-from vlmfarm_engine.samples import builtin_checks
-from vlmfarm_engine.verify import gate
+from vlmfarm_engine.verify import cases, gate
 from vlmfarm_engine.verify.budget import Budget
 
 VISION_GRAPH = "openvino_vision_embeddings_model.xml"
@@ -46,11 +47,15 @@ def edit_json(path, **changes):
 
 
 def test_a_healthy_bundle_passes_in_the_paged_runner(verifier, bundle):
-    verdict = verifier.run(bundle)
+    findings = verifier.run(bundle)
 
-    assert verdict.passed, verdict.cause
-    assert 0 < verdict.quality.kl_error < verdict.quality.kl < 0.2
-    assert [figures.runtime.split(",")[0] for figures in verdict.runtimes] == ["paged runner"]
+    assert findings.passed, findings.cause
+    assert 0 < findings.quality.kl_error < findings.quality.kl < 0.2
+    assert [figures.runtime.split(",")[0] for figures in findings.runtimes] == ["paged runner"]
+    (figures,) = findings.runtimes
+    assert (figures.pictures, figures.prompt_tokens) == (1, len(verifier._gate.pictured.prompt))
+    assert min(figures.first_token_seconds, figures.tokens_per_second, figures.batch_tokens_per_second) > 0
+    assert findings.quality.tokens > 48 * findings.quality.samples
     lengths = {(bool(case.sample.pictures), 900 < len(case.prompt) < 1100) for case in verifier._gate.cases}
     assert lengths == {(False, False), (False, True), (True, False), (True, True)}
 
@@ -73,11 +78,11 @@ def test_a_healthy_bundle_passes_in_the_paged_runner(verifier, bundle):
 def test_a_structural_fault_is_named_and_not_worth_repairing(verifier, bundle, plant, named):
     plant(bundle)
 
-    verdict = verifier.run(bundle)
+    findings = verifier.run(bundle)
 
-    assert (verdict.passed, verdict.repairable) == (False, False)
+    assert (findings.passed, findings.repairable) == (False, False)
     with pytest.raises(VlmfarmError, match=named):
-        raise verdict.error()
+        raise findings.error()
 
 
 def test_a_tokenizer_of_another_model_is_named(verifier, bundle):
@@ -120,36 +125,56 @@ def test_a_part_left_in_float_is_refused(verifier, bundle, graph, named):
     assert named in verifier.run(bundle).cause
 
 
-def test_a_model_far_from_the_float_one_is_below_the_floor_and_may_be_repaired(verifier, bundle):
+def test_a_broken_model_fails_even_a_recipe_that_asks_for_loss(verifier, bundle):
     for layer in ("0.self_attn.o_proj", "1.mlp.down_proj"):
         multiply_scales(bundle / LANGUAGE_GRAPH, layer, -3)
     write_paged(bundle)
 
-    verdict = verifier.run(bundle)
+    findings = verifier.run(bundle)
 
-    assert (verdict.checks[-1].name, verdict.passed, verdict.repairable) == ("quality floor", False, True)
-
-
-def test_a_target_is_measured_on_every_sample_and_gives_the_figure_reached(bundle):
-    verdict = verifier_of(float_export("smolvlm"), builtin_checks(9), quality={"max_kl": 1e-4}).run(bundle)
-
-    assert (verdict.repairable, verdict.quality.samples) == (True, 9)
-    assert verdict.error().code == ErrorCode.QUALITY_NOT_MET
-    assert f"KL is {verdict.quality.kl:.3g}" in verdict.cause
+    assert (findings.passed, findings.repairable, findings.quality.verdict) == (False, True, "poor")
+    assert "Check 'quality floor' failed: The bundle is broken" in findings.cause
 
 
-def test_the_gate_refuses_one_answer_of_arbitrary_tokens(verifier, bundle, monkeypatch):
-    def serve(*arguments, real=gate.serve_paged):
-        served = real(*arguments)
-        served.replies[-1] = dataclasses.replace(served.replies[-1], tokens=[*range(100, 124)], ended=False)
+def test_a_poor_bundle_fails_with_default_options_only(verifier, bundle):
+    multiply_scales(bundle / LANGUAGE_GRAPH, "lm_head", 0.6)  # The same first choices, with far less confidence.
+    write_paged(bundle)
+
+    asked_for, by_default = verifier.run(bundle), verifier_of(float_export("smolvlm"), quantization={}).run(bundle)
+
+    assert (asked_for.passed, asked_for.quality.verdict) == (True, "poor"), asked_for.cause
+    assert (by_default.passed, by_default.repairable) == (False, True)
+    assert "Check 'quality floor' failed: The bundle is poor" in by_default.cause
+
+
+def test_samples_are_scored_until_the_interval_decides_the_target(bundle):
+    def run(max_kl):
+        return verifier_of(float_export("smolvlm"), builtin_checks(20), quality={"max_kl": max_kl}).run(bundle)
+
+    far = run(1e-4)
+    near = run(far.quality.kl)
+
+    assert (far.repairable, far.error().code) == (True, ErrorCode.QUALITY_NOT_MET)
+    assert f"KL is {far.quality.kl:.3g}" in far.cause
+    assert near.quality.samples > 8
+    assert near.quality.samples == 20 or abs(near.quality.kl - far.quality.kl) >= near.quality.kl_error
+
+
+@pytest.mark.parametrize("start", [0, 200])
+def test_the_gate_refuses_a_stretch_of_arbitrary_tokens_wherever_it_is(verifier, bundle, monkeypatch, start):
+    def serve(runner, samples, limits, real=PagedRunner.serve):
+        served = real(runner, samples, limits)
+        if samples[0] == cases.SHORT:
+            tokens = served.replies[-1].tokens[:start]
+            served.replies[-1] = Reply([*tokens, *range(100, 124)], ended=True)
         return served
 
-    monkeypatch.setattr(gate, "serve_paged", serve)
+    monkeypatch.setattr(PagedRunner, "serve", serve)
 
-    verdict = verifier.run(bundle)
+    findings = verifier.run(bundle)
 
-    assert (verdict.passed, verdict.repairable) == (False, True)
-    assert "tokens with a picture the answer is far from" in verdict.cause
+    assert (findings.passed, findings.repairable) == (False, True)
+    assert "tokens with a picture the answer is far from" in findings.cause
 
 
 @pytest.mark.parametrize("family", ["llava", "smolvlm"])
@@ -164,35 +189,34 @@ def test_logits_that_are_not_finite_only_on_long_prompts_are_refused(tmp_path, f
     rewrite(bundle / LANGUAGE_GRAPH, spoil)
     write_paged(bundle)
 
-    verdict = verifier_of(float_export(family)).run(bundle)
+    findings = verifier_of(float_export(family)).run(bundle)
 
-    assert verdict.repairable
-    assert verdict.checks[-1].name.startswith("gate")
-    assert "the logits are not finite" in verdict.cause
+    assert findings.repairable
+    assert "the logits are not finite" in findings.cause
 
 
 @pytest.mark.parametrize("publish", [False, True])
 def test_the_users_samples_are_shown_only_on_request(bundle, publish):
     own = [Sample([sample.pictures[0], "What does our secret plan say?"]) for sample in builtin_checks(3)[1:]]
 
-    verdict = verifier_of(float_export("smolvlm"), own, quality={"publish_samples": publish}).run(bundle)
+    findings = verifier_of(float_export("smolvlm"), own, quality={"publish_samples": publish}).run(bundle)
 
-    assert verdict.passed
-    assert ("secret" in repr([verdict.examples, verdict.checks])) == publish
-    assert any(own[0].pictures[0] in pictures for pictures in verdict.pictures) == publish
+    assert findings.passed
+    assert ("secret" in repr([findings.examples, findings.checks])) == publish
+    assert any(own[0].pictures[0] in pictures for pictures in findings.pictures) == publish
 
 
 def test_a_large_model_still_meets_a_long_prompt_with_a_picture(tmp_path):
     verifier = verifier_of(float_export("llava"))
     verifier._budget = Budget(per_token=1.3e10, per_picture=6e11, cores=2)
 
-    verdict = verifier.run(copy_of_bundle("llava", tmp_path))
+    findings = verifier.run(copy_of_bundle("llava", tmp_path))
 
-    paged, sdpa = verdict.checks[-2:]
-    assert verdict.passed, verdict.cause
+    paged, sdpa = findings.checks[-2:]
+    assert findings.passed, findings.cause
     assert ("PagedAttention" in paged.name, "SDPA" in sdpa.name) == (True, True)
     assert ("with a picture" in paged.detail, "with a picture" in sdpa.detail) == (True, False)
-    assert len(verdict.examples) == 2
+    assert [figures.pictures for figures in findings.runtimes] == [1, 0, 1]
 
 
 def test_a_bundle_that_genai_cannot_load_is_refused_with_its_reason(tmp_path):
@@ -200,11 +224,11 @@ def test_a_bundle_that_genai_cannot_load_is_refused_with_its_reason(tmp_path):
     tokenizer = bundle / "openvino_tokenizer.xml"
     tokenizer.write_text(tokenizer.read_text().replace("endfor", "endfour"))
 
-    verdict = verifier_of(float_export("llava")).run(bundle)
+    findings = verifier_of(float_export("llava")).run(bundle)
 
-    assert (verdict.passed, verdict.repairable) == (False, False)
-    assert "the runtime cannot serve the bundle" in verdict.cause
-    assert "endfour" in verdict.cause
+    assert (findings.passed, findings.repairable) == (False, False)
+    assert "the runtime cannot serve the bundle" in findings.cause
+    assert "endfour" in findings.cause
 
 
 def test_a_model_with_flat_logits_passes_and_wrong_positions_in_it_do_not(tmp_path):
@@ -215,9 +239,9 @@ def test_a_model_with_flat_logits_passes_and_wrong_positions_in_it_do_not(tmp_pa
     export_float(weights.parent, tmp_path / "export")
     bundle, verifier = rounded_bundle(tmp_path / "export", tmp_path / "bundle"), verifier_of(tmp_path / "export")
 
-    verdict = verifier.run(bundle)
-    assert verdict.passed, verdict.cause
-    assert any(gate.ends_in_loop(answer) for answer in verifier.meter.answers)
+    findings = verifier.run(bundle)
+    assert findings.passed, findings.cause
+    assert verifier._float.ever_ran_away
 
     change_paged_positions(bundle, lambda at: ops.minimum(at, np.int64(500)))
     assert "positions or cache are wrong" in verifier.run(bundle).cause
@@ -229,6 +253,6 @@ def test_a_cpu_with_bf16_is_gated_in_it(monkeypatch):
             return ["BF16", "FP32", "INT8"]
 
     monkeypatch.setattr(gate, "core", Xeon())
-    assert list(gate.serving_settings(by_genai=True).values()) == [
+    assert list(gate.genai_settings().values()) == [
         {"ATTENTION_BACKEND": backend, "INFERENCE_PRECISION_HINT": "bf16"} for backend in ("PA", "SDPA")
     ]

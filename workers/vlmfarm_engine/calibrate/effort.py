@@ -1,4 +1,4 @@
-"""The three efforts of the one solver. They differ in how many tokens it sees, and how widely it searches."""
+"""The three efforts of the one solver. They differ in how many samples it sees, and how widely it searches."""
 
 from dataclasses import dataclass
 
@@ -7,19 +7,23 @@ from vlmfarm_core.spec import MAX_SAMPLES, Quantization
 
 @dataclass(frozen=True)
 class Effort:
-    samples: int
-    """The most that are used."""
+    least_samples: int
+    most_samples: int
     answers: int
     """To each sample. They share its picture and its prompt, so they cost less than more samples would."""
     answer_tokens: int
+    """A sample keeps its first answer, and further ones while they add up to no more than this."""
     beams: int = 1
     """The ways of rounding a row that are followed side by side."""
 
 
+PROMPT_TOKENS_A_SAMPLE = 224
+"""Past the least, samples are taken until their prompts add up to this many tokens for each sample on offer."""
+
 _EFFORTS = {
-    "fast": Effort(samples=8, answers=3, answer_tokens=32),
-    "auto": Effort(samples=MAX_SAMPLES, answers=2, answer_tokens=48),
-    "best": Effort(samples=MAX_SAMPLES, answers=24, answer_tokens=48, beams=16),
+    "fast": Effort(least_samples=4, most_samples=8, answers=2, answer_tokens=128),
+    "auto": Effort(least_samples=8, most_samples=MAX_SAMPLES, answers=2, answer_tokens=512),
+    "best": Effort(least_samples=MAX_SAMPLES, most_samples=MAX_SAMPLES, answers=4, answer_tokens=2048, beams=16),
 }
 
 

@@ -11,7 +11,7 @@ _ROWS = 1024
 
 def round_head(weight: Tensor, norm_weight: Tensor, grid: Grid) -> Quantized:
     """`norm_weight` is that of the norm before the head. It stands in for the size of the inputs."""
-    input_scales = channel_scales([weight], norm_weight.square(), torch.arange(weight.shape[1]))
+    input_scales = channel_scales([weight], norm_weight.square())
     codes = torch.empty(weight.shape, dtype=torch.uint8)
     scales, zero_points, losses, energies = torch.empty(4, len(weight), 1)
     for start in range(0, len(weight), _ROWS):

@@ -28,7 +28,7 @@ def output_sensitivities(sequences: Sequences, scratch: Path) -> dict[str, Tenso
         output.register_hook(add)
 
     decoder = sequences.model.decoder
-    for batch in islice(sequences.batches(), _BATCHES):
+    for batch, _ in islice(sequences.batches(), _BATCHES):
         context = decoder.context(batch.layout)
         # Only the layers' inputs are kept. Each layer is run again on the way back, so memory follows one layer.
         with Shelf(scratch) as shelf:

@@ -1,6 +1,6 @@
 """The calibration tokens on their way through the float model and through the compressed one, a block at a time."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -8,9 +8,9 @@ from torch import Tensor
 
 from vlmfarm_engine.calibrate.sequences import token_weights
 from vlmfarm_engine.compress.plan import Plan
-from vlmfarm_engine.compress.solver.moments import Moments
-from vlmfarm_engine.compress.solver.problem import Problem
-from vlmfarm_engine.compress.solver.quantized import Quantized
+from vlmfarm_engine.compress.solver.moments import Moments, Tokens
+from vlmfarm_engine.compress.solver.problem import Problem, regularize
+from vlmfarm_engine.compress.solver.quantized import Grid, Quantized
 from vlmfarm_engine.reference.batch import Batch, Layout
 from vlmfarm_engine.reference.decoder import Block, Context, Decoder
 from vlmfarm_engine.scratch import Shelf
@@ -18,14 +18,22 @@ from vlmfarm_engine.scratch import Shelf
 Solution = dict[str, Quantized]
 """By the projection's full name."""
 
+_TRIAL_TOKENS = 160
+"""Of each held-out sample."""
+
 
 class Streams:
-    def __init__(self, decoder: Decoder, batches: Iterable[Batch], shelf: Shelf, beams: int) -> None:
+    """`batches` come with whether they are held out: used first to choose the regularization, and only then fitted."""
+
+    def __init__(self, decoder: Decoder, batches: Iterable[tuple[Batch, bool]], shelf: Shelf, beams: int) -> None:
         self._decoder, self._shelf, self._beams = decoder, shelf, beams
         self._layouts: list[Layout] = []
         self._weights: list[Tensor] = []
         self._added_layers: list[int] = []
-        for index, batch in enumerate(batches):
+        self._fitted: list[int] = []
+        self._held_out: list[int] = []
+        for index, (batch, is_held_out) in enumerate(batches):
+            (self._held_out if is_held_out else self._fitted).append(index)
             self._layouts.append(batch.layout)
             self._weights.append(token_weights(batch))
             self._added_layers.append(len(batch.layer_inputs))
@@ -54,19 +62,26 @@ class Streams:
     def _solve_readers(self, block: Block, plan: Plan) -> Solution:
         names = [block.full_name(reader) for reader in block.readers]
         weights = [block.weight(reader) for reader in block.readers]
-        moments = Moments(weights[0].shape[1], weights[0].shape[1])
-        for index, token_weight in enumerate(self._weights):
+        grids = [plan[name] for name in names]
+
+        def tokens(index: int) -> Tokens:
             inputs = block.norm(self._shelf["compressed", index])
-            moments.add(inputs, block.norm(self._shelf["float", index]) - inputs, token_weight)
-        solved = Problem(moments, weights, beams=self._beams).solve_readers(weights, [plan[name] for name in names])
-        return dict(zip(names, solved, strict=True))
+            return Tokens(inputs, block.norm(self._shelf["float", index]) - inputs, self._weights[index])
+
+        return dict(zip(names, self._problem(tokens, weights, grids).solve_readers(weights, grids), strict=True))
 
     def _solve_writer(self, block: Block, plan: Plan, solution: Solution) -> Solution:
         name, carrier = block.full_name(block.writer), block.full_name(block.readers[-1])
-        weight, carriers = block.weight(block.writer), block.carriers()
-        problem = Problem(
-            self._mix(block, _with_solved(block, block.readers, plan, solution)), [weight], carriers, self._beams
-        )
+        weight, bias, carriers = block.weight(block.writer), block.bias(block.writer), block.carriers()
+        self._mix(block, _with_solved(block, block.readers, plan, solution))
+
+        def tokens(index: int) -> Tokens:
+            missing = self._shelf["float", index] - self._shelf["compressed", index]
+            return Tokens(
+                self._shelf["mixed", index], missing if bias is None else missing - bias, self._weights[index]
+            )
+
+        problem = self._problem(tokens, [weight], [plan[name]], carriers)
         output_scales = torch.ones_like(solution[carrier].output_scales).index_copy(0, carriers, problem.scales)
         solved = {
             name: problem.solve_writer(weight, plan[name]),
@@ -78,16 +93,28 @@ class Streams:
             self._shelf["compressed", index] = self._shelf["compressed", index] + written
         return solved
 
-    def _mix(self, block: Block, compressed: Block) -> Moments:
+    def _problem(
+        self, tokens: Callable[[int], Tokens], weights: list[Tensor], grids: list[Grid], carriers: Tensor | None = None
+    ) -> Problem:
+        rows, columns = weights[0].shape
+        moments = Moments(columns, columns if carriers is None else rows)
+        for index in self._fitted:
+            moments.add(tokens(index))
+        held_out = [
+            sample
+            for index in self._held_out
+            for sample in tokens(index).by_sample(self._layouts[index].lengths, _TRIAL_TOKENS)
+        ]
+        regularization = regularize(moments, held_out, weights, grids, carriers)
+        for index in self._held_out:
+            moments.add(tokens(index))
+        return Problem(moments, weights, regularization, carriers, self._beams)
+
+    def _mix(self, block: Block, compressed: Block) -> None:
         """Move the float stream past the block, and the compressed one up to the block's writer."""
-        rows, columns = block.weight(block.writer).shape
-        moments, bias = Moments(columns, rows), block.bias(block.writer)
         for index, context in self._contexts():
-            goal = self._shelf["float", index] = block(self._shelf["float", index], context)
-            hidden = self._shelf["compressed", index]
-            mixed = self._shelf["mixed", index] = compressed.mix(block.norm(hidden), context)
-            moments.add(mixed, goal - hidden if bias is None else goal - hidden - bias, self._weights[index])
-        return moments
+            self._shelf["float", index] = block(self._shelf["float", index], context)
+            self._shelf["mixed", index] = compressed.mix(block.norm(self._shelf["compressed", index]), context)
 
     def _add_layer_inputs(self, layer: int) -> None:
         for index, depth in enumerate(self._added_layers):

@@ -4,9 +4,10 @@ import copy
 import itertools
 import json
 import shutil
+import sys
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -77,6 +78,11 @@ class Family(ABC):
     def image_token_id(self) -> int:
         return int(self.config.image_token_id)
 
+    @property
+    def context_length(self) -> int:
+        """The most tokens of a prompt and its answer together."""
+        return int(getattr(self.text_config, "max_position_embeddings", None) or sys.maxsize)
+
     def load_processor(self) -> Any:
         """A new processor, as published. Code that comes with a checkpoint never runs."""
         return AutoProcessor.from_pretrained(self.folder, trust_remote_code=False)
@@ -103,15 +109,11 @@ class Family(ABC):
 
     # From a sample to the model's inputs.
 
-    def encode(self, sample: Sample, image_tokens: int | None = None) -> Inputs:
-        """The chat prompt and pixels, as the PyTorch model takes them.
-
-        With a budget, pictures get fewer tiles or pixels so that the sample has about that many image tokens at most;
-        each still gets the least that the family allows. Without one, the processor works as published.
-        """
+    def encode(self, sample: Sample) -> Inputs:
+        """The chat prompt and pixels, as the published processor makes them and the PyTorch model takes them."""
         pictures = [_not_too_thin(picture.open()) for picture in sample.pictures]
         with self._processor_lock, explained("The model's processor cannot prepare a sample"):
-            return self.process(self.chat_prompt(self._content(sample)), pictures, image_tokens)
+            return self.process(self.chat_prompt(self._content(sample)), pictures)
 
     def chat_prompt(self, content: list[dict[str, str]]) -> str:
         """`content` is the user's turn: `{"type": "image"}` and `{"type": "text", "text": ...}` parts."""
@@ -121,18 +123,10 @@ class Family(ABC):
             self.tokenizer.apply_chat_template(chat, chat_template=template, add_generation_prompt=True, tokenize=False)
         )
 
-    def process(self, text: str, pictures: list[Image], image_tokens: int | None) -> Inputs:
-        options = self.budget_options(pictures, image_tokens) if pictures and image_tokens is not None else {}
-        return self.run_processor(text, pictures, **options)
-
-    def run_processor(self, text: str, pictures: list[Image], **options: Any) -> Inputs:
+    def process(self, text: str, pictures: list[Image], **options: Any) -> Inputs:
         start = self.tokenizer.bos_token
         options["add_special_tokens"] = not (start and text.startswith(start))
         return dict(self.processor(text=text, images=pictures or None, return_tensors="pt", **options))
-
-    def budget_options(self, pictures: Sequence[Image], image_tokens: int) -> dict[str, Any]:
-        """The processor's arguments that keep these pictures, together, within the budget."""
-        return {}
 
     def _content(self, sample: Sample) -> list[dict[str, str]]:
         markers = [*self.markers, *self.tokenizer.get_added_vocab()]

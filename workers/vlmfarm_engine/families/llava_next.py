@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL.Image import Image, Resampling
 from torch import Tensor
 from transformers.models.llava_next.modeling_llava_next import LlavaNextModel, image_size_to_num_patches
 
@@ -14,24 +13,6 @@ from vlmfarm_engine.families.llava import Llava
 
 class LlavaNext(Llava):
     name = "llava_next"
-
-    def process(self, text: str, pictures: list[Image], image_tokens: int | None) -> Inputs:
-        if image_tokens is not None:
-            pictures = [self._shrunk(picture, image_tokens // len(pictures)) for picture in pictures]
-        return super().process(text, pictures, None)
-
-    def _shrunk(self, picture: Image, image_tokens: int) -> Image:
-        """The model itself picks the grid from the picture's size, so only a smaller picture gets fewer views."""
-        side = self.config.vision_config.image_size
-        longest = min(max(picture.size), max(map(max, self.config.image_grid_pinpoints)))
-        sizes = [picture.size]
-        for edge in range(longest // side * side, 0, -side):
-            width, height = (max(1, length * edge // max(picture.size)) for length in picture.size)
-            sizes.append((width, height))
-        tokens = self.processor._get_num_multimodal_tokens([size[::-1] for size in sizes]).num_image_tokens
-        allowed = max(image_tokens, min(tokens))
-        size = next(size for size, count in zip(sizes, tokens, strict=True) if count <= allowed)
-        return picture.resize(size, Resampling.BICUBIC)
 
     def views(self, inputs: Inputs) -> Tensor:
         padded = zip(inputs["pixel_values"], self._view_counts(inputs), strict=True)

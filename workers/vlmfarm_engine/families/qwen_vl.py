@@ -27,22 +27,20 @@ class Qwen2Vl(Family):
     served_by_genai = True
     optimum_config: ClassVar[Any] = model_configs.Qwen2VLOpenVINOConfig
 
-    def process(self, text: str, pictures: list[Image], image_tokens: int | None) -> Inputs:
+    def process(self, text: str, pictures: list[Image], **options: Any) -> Inputs:
         limit = MAX_PICTURE_TOKENS
-        if pictures and image_tokens is not None:
-            limit = min(limit, max(1, image_tokens // len(pictures)))
         images = self.processor.image_processor
         unit = images.patch_size * images.merge_size
         bounds = images.size["shortest_edge"], images.size["longest_edge"]
         grids = [[side // unit for side in smart_resize(p.height, p.width, unit, *bounds)] for p in pictures]
         if all(rows * columns <= limit for rows, columns in grids):
-            return self.run_processor(text, pictures)
+            return super().process(text, pictures)
         fitted = [_fit(rows, columns, limit) for rows, columns in grids]
         pictures = [
             picture.resize((columns * unit, rows * unit), Resampling.BICUBIC)
             for picture, (rows, columns) in zip(pictures, fitted, strict=True)
         ]
-        return self.run_processor(text, pictures, do_resize=False)
+        return super().process(text, pictures, do_resize=False)
 
     def positions(self, inputs: Inputs) -> Tensor:
         is_image = inputs["input_ids"][0] == self.image_token_id

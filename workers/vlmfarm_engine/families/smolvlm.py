@@ -1,13 +1,13 @@
 """Idefics3, SmolVLM and SmolVLM2: a picture is square tiles and an overview, each of a fixed number of tokens."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import openvino as ov
 import torch
-from PIL.Image import Image
 from torch import Tensor, nn
 from transformers import AutoImageProcessor
 
@@ -22,26 +22,15 @@ class SmolVlm(Family):
     name = "smolvlm"
     served_by_genai = False
 
-    def budget_options(self, pictures: Sequence[Image], image_tokens: int) -> dict[str, Any]:
-        images = self.processor.image_processor
-        tile = images.max_image_size["longest_edge"]
-        for edge in range(images.size["longest_edge"], tile, -tile):
-            options = {"size": {"longest_edge": edge}}
-            tiles = [images.get_number_of_image_patches(p.height, p.width, options)[0] or 1 for p in pictures]
-            if sum(tiles) * self.processor.image_seq_len <= image_tokens:
-                return options
-        return {"do_image_splitting": False}
-
     def decoder(self, model: Any) -> Any:
         return model.model.text_model
 
     def image_features(self, model: Any, inputs: Inputs) -> Tensor:
         tower, connector = model.model.vision_model, model.model.connector
-        return torch.cat([connector(tower(tile).last_hidden_state)[0] for tile in _tiles(inputs)])
+        return _by_tile(inputs, lambda tile: connector(tower(tile).last_hidden_state)[0])
 
     def graph_image_features(self, graphs: Graphs, inputs: Inputs) -> Tensor:
-        whole = self._whole_tile
-        return torch.cat([graphs.run(VISION, pixel_values=tile, **whole)[0][0] for tile in _tiles(inputs)])
+        return _by_tile(inputs, lambda tile: graphs.run(VISION, pixel_values=tile, **self._whole_tile)[0][0])
 
     def export_vision(self, model: Any, out_dir: Path) -> None:
         tile = torch.zeros(1, 3, self._tile_size, self._tile_size)
@@ -102,7 +91,9 @@ def _patch_positions(embeddings: Any, tile: Tensor) -> Tensor:
     return seen[0]
 
 
-def _tiles(inputs: Inputs) -> Sequence[Tensor]:
-    """One at a time: memory then does not follow their number."""
-    tiles: Sequence[Tensor] = inputs["pixel_values"][0].split(1)
-    return tiles
+def _by_tile(inputs: Inputs, encode: Callable[[Tensor], Tensor]) -> Tensor:
+    """One at a time, so that memory does not follow their number. A page's blank tiles are encoded once."""
+    tiles = inputs["pixel_values"][0].split(1)
+    digests = [hashlib.sha256(tile.numpy().tobytes()).digest() for tile in tiles]
+    features = {digest: encode(tile) for digest, tile in dict(zip(digests, tiles, strict=True)).items()}
+    return torch.cat([features[digest] for digest in digests])

@@ -51,7 +51,7 @@ def generate(
         if not len(unfinished) or step == max_tokens - 1:
             break
         owners = unfinished // count
-        attender = _Step(cache, step, owners, unfinished % count, last_positions[:, owners] + 1 + step)
+        attender = _Step(cache, step, cache.keep(owners), unfinished % count, last_positions[:, owners] + 1 + step)
         hidden = decoder.run(decoder.look_up(tokens[going_on]), attender)
     return [answers[start : start + count] for start in range(0, len(answers), count)]
 
@@ -73,6 +73,7 @@ class _Cache:
         self.answers_start = max(map(len, prompts))
         self._scratch = scratch
         self._layers: dict[int, Tensor] = {}
+        self._prompts = list(range(len(prompts)))
         self.mask = torch.full((len(prompts), count, self.answers_start + count * max_tokens), -torch.inf)
         for row, prompt in zip(self.mask, prompts, strict=True):
             row[:, : len(prompt)] = 0
@@ -83,6 +84,18 @@ class _Cache:
             rows, _, slots = self.mask.shape
             self._layers[index] = file_backed_zeros(self._scratch, 2, rows, key.shape[1], slots, key.shape[3])
         return self._layers[index]
+
+    def keep(self, prompts: Tensor) -> Tensor:
+        """Drops the other prompts, whose answers have ended, so that attention does not read them. Gives the rows."""
+        wanted = prompts.tolist()
+        for ended in sorted(set(self._prompts).difference(wanted)):
+            row, last = self._prompts.index(ended), len(self._prompts) - 1
+            self._prompts[row], self.mask[row] = self._prompts[last], self.mask[last]
+            self._prompts, self.mask = self._prompts[:last], self.mask[:last]
+            for index, stored in self._layers.items():
+                stored[:, row] = stored[:, last]
+                self._layers[index] = stored[:, :last]
+        return torch.tensor([self._prompts.index(prompt) for prompt in wanted])
 
 
 @dataclass(frozen=True)

@@ -6,17 +6,18 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from vlmfarm_engine.cache import Cache, content_key
 from vlmfarm_engine.families.base import Family
 from vlmfarm_engine.products import in_bf16
-from vlmfarm_engine.prompt import Prompt
+from vlmfarm_engine.prompt import Model, Prompt, cached_prompt
 from vlmfarm_engine.reference.batch import Batch, pack, runs
 from vlmfarm_engine.reference.decoder import BATCH_TOKENS, Decoder
 from vlmfarm_engine.reference.float32 import compute_in_float32, refuse_non_finite
 from vlmfarm_engine.reference.generation import generate
+from vlmfarm_engine.runtime.graph_model import GraphModel
+from vlmfarm_engine.runtime.graphs import EXACT
 from vlmfarm_engine.sample import Sample
 from vlmfarm_engine.samples.selection import samples_digest
 
@@ -34,14 +35,12 @@ class FloatModel:
         self._model = compute_in_float32(model)
         self.decoder = Decoder(family, self._model)
 
-    def embed(self, sample: Sample, image_tokens: int | None = None) -> Prompt:
-        def build(folder: Path) -> None:
-            prompt = self._family.embed(self._model, self._family.encode(sample, image_tokens))
-            tensors = {name: tensor.contiguous() for name, tensor in vars(prompt).items() if tensor is not None}
-            save_file(tensors, folder / "prompt.safetensors")
+    def embed(self, sample: Sample) -> Prompt:
+        key = content_key(self._key, samples_digest([sample]), in_bf16())
+        return cached_prompt(self._cache, key, lambda: self._family.embed(self._model, self._family.encode(sample)))
 
-        key = content_key(self._key, samples_digest([sample]), image_tokens, in_bf16())
-        return Prompt(**load_file(self._cache.entry("embeddings", key, build) / "prompt.safetensors"))
+    def release(self) -> None:
+        """Its weights are mapped from their files, so the kernel frees them as it needs."""
 
     def answer(self, prompts: Sequence[Prompt], max_tokens: int) -> list[list[int]]:
         return [answers[0] for answers in self.draw_answers(prompts, 1, max_tokens, temperature=0)]
@@ -88,6 +87,11 @@ class FloatModel:
         sizes = [len(prompt) + sum(map(len, own)) for prompt, own in zip(prompts, answers, strict=True)]
         for run in runs(sizes, BATCH_TOKENS):
             yield pack(prompts[run], [[self.decoder.look_up(list(one[:-1])) for one in own] for own in answers[run]])
+
+
+def open_reference(family: Family, is_export: bool, cache: Cache, key: str, scratch: Path) -> Model:
+    """A source without PyTorch weights is its own reference, run with none of the runtime's rounding."""
+    return GraphModel(family, EXACT) if is_export else FloatModel(family, cache, key, scratch)
 
 
 def _digest(prompts: Sequence[Prompt]) -> list[str]:

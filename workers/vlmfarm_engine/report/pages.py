@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jinja2
 
-from vlmfarm_core.manifest import Manifest
+from vlmfarm_core.manifest import VERDICT_MEANINGS, Manifest
 from vlmfarm_engine.report.plot import layer_plot
 from vlmfarm_engine.runtime.graphs import model_graphs
 from vlmfarm_engine.sample import Picture
@@ -37,6 +37,7 @@ def write_report(bundle: Path, manifest: Manifest, pictures: Sequence[Sequence[P
     templates.filters.update(plain=_plain_markdown, thumbnail=_thumbnail)
     values = {
         "manifest": manifest,
+        "meanings": VERDICT_MEANINGS,
         "parts": parts,
         "size": sum(parts.values()),
         "plot": layer_plot(manifest.layers),

@@ -10,7 +10,7 @@ from PIL.Image import Image
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_engine.families import open_family
 from vlmfarm_engine.runtime.graph_model import GraphModel, answer_text
-from vlmfarm_engine.runtime.graphs import LANGUAGE_GRAPH, TEXT_EMBEDDINGS_GRAPH, damage, model_graphs
+from vlmfarm_engine.runtime.graphs import require_bundle
 from vlmfarm_engine.runtime.serving import last_words
 from vlmfarm_engine.sample import Sample
 from vlmfarm_engine.samples.pictures import UnreadablePictureError, check_size, decode
@@ -34,29 +34,20 @@ def ask(bundle: Path, question: str, images: Sequence[Path] = (), max_new_tokens
         raise VlmfarmError(ErrorCode.INVALID_REQUEST, f"max_new_tokens must be at least 1, not {max_new_tokens}.")
     if not question.strip():
         raise VlmfarmError(ErrorCode.INVALID_REQUEST, "The question is empty.")
-    _require_bundle(bundle)
+    require_bundle(bundle)
     sample = Sample([*map(_read_picture, images), question])
     family = open_family(bundle)
     model = GraphModel(family)
     try:
         prompt = model.embed(sample)
-        room = getattr(family.text_config, "max_position_embeddings", float("inf")) - int(prompt.positions.max()) - 1
+        room = family.context_length - int(prompt.positions.max()) - 1
         if room < 1:
             message = f"The question and its pictures make {len(prompt):,} tokens, more than the model can read."
             raise VlmfarmError(ErrorCode.INVALID_REQUEST, message)
-        (answer,) = model.answer([prompt], int(min(max_new_tokens, room)))
+        (answer,) = model.answer([prompt], min(max_new_tokens, room))
     except RuntimeError as error:
         raise VlmfarmError(ErrorCode.INVALID_BUNDLE, f"OpenVINO cannot run {bundle}: {last_words(error)}") from error
     return answer_text(family, answer)
-
-
-def _require_bundle(bundle: Path) -> None:
-    for name in (LANGUAGE_GRAPH, TEXT_EMBEDDINGS_GRAPH, "config.json"):
-        if not (bundle / name).is_file():
-            raise VlmfarmError(ErrorCode.INVALID_BUNDLE, f"{bundle} is not a bundle: it has no {name}.")
-    for graph in model_graphs(bundle):
-        if problem := damage(graph):
-            raise VlmfarmError(ErrorCode.INVALID_BUNDLE, f"{problem}. Pull the bundle again.")
 
 
 def _read_picture(file: Path) -> _Decoded:

@@ -1,6 +1,6 @@
 """The two forms of the language graph, compiled: stateful and paged."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from itertools import accumulate
 from pathlib import Path
 from typing import Protocol
@@ -46,16 +46,22 @@ class StatefulDecoder:
 
 
 class PagedDecoder:
-    """Runs paged/, on one sequence or on several in a batch."""
+    """Runs the language graph with PagedAttention, on one sequence or on several in a batch."""
 
-    def __init__(self, bundle: Path, ov_config: dict[str, str]) -> None:
-        self._graph = _with_wanted_tokens(read_paged_model(core, bundle), token_axis=0)
+    def __init__(self, bundle: Path, ov_config: dict[str, str], graph: ov.Model | None = None) -> None:
+        """`graph` stands in for the one in paged/."""
+        self._graph = _with_wanted_tokens(graph or read_paged_model(core, bundle), token_axis=0)
         self._compiled = core.compile_model(self._graph, "CPU", ov_config)
         self._request = self._compiled.create_infer_request()
         self._past: list[int] = []
+        self._caches: list[ov.Tensor] = []
+
+    @property
+    def precision(self) -> str:
+        return str(self._compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name())
 
     def start(self, capacity: int, sequences: int = 1) -> None:
-        self._past = [0] * sequences
+        self._past, self._caches = [0] * sequences, []
         blocks = sequences * _blocks(capacity)
         for port in self._compiled.inputs:
             if port.get_any_name().startswith(("key_cache.", "value_cache.")):
@@ -63,27 +69,37 @@ class PagedDecoder:
                 cache = ov.Tensor(port.get_element_type(), [blocks, *block_shape])
                 cache.data[:] = 0
                 self._request.set_tensor(port, cache)
+                self._caches.append(cache)
+
+    def copy_first_sequence(self) -> None:
+        """Over all the others, each of which keeps blocks of its own."""
+        count = len(self._past)
+        self._past = self._past[:1] * count
+        for cache in self._caches:
+            for sequence in range(1, count):
+                cache.data[sequence::count] = cache.data[::count]
 
     def feed(self, tokens: Prompt, last: int = 1) -> Tensor:
-        return self.feed_batch([tokens], last)[0]
+        return self.feed_batch({0: tokens}, last)[0]
 
-    def feed_batch(self, batch: Sequence[Prompt], last: int = 1) -> Tensor:
-        """Go on with every sequence. Gives logits [sequences, last, vocabulary]."""
-        lengths = [past + len(tokens) for past, tokens in zip(self._past, batch, strict=True)]
+    def feed_batch(self, batch: Mapping[int, Prompt], last: int = 1) -> Tensor:
+        """Go on with the sequences of these numbers. Gives logits [len(batch), last, vocabulary]."""
+        count, prompts = len(self._past), list(batch.values())
+        lengths = {sequence: self._past[sequence] + len(tokens) for sequence, tokens in batch.items()}
         # The sequences' blocks alternate in the cache, as they come to in a server.
-        tables = [range(index, len(batch) * _blocks(length), len(batch)) for index, length in enumerate(lengths)]
-        ends = list(accumulate(map(len, batch)))
+        tables = [range(sequence, count * _blocks(length), count) for sequence, length in lengths.items()]
+        ends = list(accumulate(map(len, prompts)))
         layout = {
-            "past_lens": self._past,
+            "past_lens": [self._past[sequence] for sequence in batch],
             "subsequence_begins": [0, *ends],
             "block_indices": [block for table in tables for block in table],
             "block_indices_begins": [0, *accumulate(map(len, tables))],
-            "max_context_len": max(lengths),
+            "max_context_len": max(lengths.values()),
         }
-        feed = language_inputs(self._graph, end_to_end(batch))
+        feed = language_inputs(self._graph, end_to_end(prompts))
         feed |= {name: np.array(value, np.int32) for name, value in layout.items()}
         feed[_WANTED] = np.concatenate([np.arange(end - last, end) for end in ends])
-        self._past = lengths
+        self._past = [lengths.get(sequence, past) for sequence, past in enumerate(self._past)]
         return torch.from_numpy(self._request.infer(feed)["logits"]).float().reshape(len(batch), last, -1)
 
 

@@ -13,7 +13,7 @@ import openvino_genai as genai
 import psutil
 
 from vlmfarm_core.parent import end_with_parent
-from vlmfarm_engine.runtime.serving import Reply, Served
+from vlmfarm_engine.runtime.serving import Reply, Served, Speed
 
 # Whatever the source's generation_config.json asks for, the float model judges plain greedy answers.
 _GREEDY = {
@@ -41,26 +41,32 @@ class _Recorder(genai.StreamerBase):  # type: ignore[misc]
         pass
 
 
-def _reply(pipeline: Any, question: str, pictures: list[Any], max_tokens: int, end_tokens: set[int]) -> Reply:
+def _reply(
+    pipeline: Any, question: str, pictures: list[Any], max_tokens: int, end_tokens: list[int]
+) -> tuple[Reply, float]:
+    """Also gives the seconds to the first token."""
     config = pipeline.get_generation_config()
     config.update_generation_config(max_new_tokens=max_tokens, **_GREEDY)
     recorder = _Recorder()
-    start = time.perf_counter()
     result = pipeline.generate(question, images=pictures, generation_config=config, streamer=recorder)
-    seconds = time.perf_counter() - start
-    length = next((index for index, token in enumerate(recorder.tokens) if token in end_tokens), len(recorder.tokens))
-    first_token_seconds = result.perf_metrics.get_ttft().mean / 1000
-    return Reply(recorder.tokens[:length], length < max_tokens, first_token_seconds, seconds)
+    tokens = Reply.of(recorder.tokens, end_tokens).tokens
+    return Reply(tokens, len(tokens) < max_tokens), result.perf_metrics.get_ttft().mean / 1000
 
 
 def _serve(request: dict[str, Any], folder: Path) -> dict[str, Any]:
     pipeline = genai.VLMPipeline(request["bundle"], "CPU", **request["properties"])
-    replies, memory = [], 0
-    for index, question in enumerate(request["questions"]):
+    replies, first_token_seconds, decoding_seconds, memory = [], [], 0.0, 0
+    for index, (question, max_tokens) in enumerate(zip(request["questions"], request["limits"], strict=True)):
         pictures = [ov.Tensor(pixels[None]) for pixels in np.load(folder / f"{index}.npz").values()]
-        replies.append(_reply(pipeline, question, pictures, request["max_tokens"], set(request["end_tokens"])))
+        start = time.perf_counter()
+        reply, wait = _reply(pipeline, question, pictures, max_tokens, request["end_tokens"])
+        decoding_seconds += time.perf_counter() - start - wait
+        replies.append(reply)
+        first_token_seconds.append(wait)
         memory = max(memory, psutil.Process().memory_info().rss)
-    return dataclasses.asdict(Served(replies, memory))
+    decoded = sum(len(reply.tokens) + reply.ended - 1 for reply in replies)
+    speed = decoded / decoding_seconds if decoded and decoding_seconds > 0 else None
+    return dataclasses.asdict(Served(replies, Speed(first_token_seconds[request["timed"]], speed, memory)))
 
 
 def _tokenize(request: dict[str, Any]) -> dict[str, Any]:

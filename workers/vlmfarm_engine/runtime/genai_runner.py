@@ -13,7 +13,7 @@ import numpy as np
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_engine.families.base import Family
 from vlmfarm_engine.runtime.graph_model import thread_settings
-from vlmfarm_engine.runtime.serving import NotFiniteError, Reply, Served, ServingError, last_words
+from vlmfarm_engine.runtime.serving import NotFiniteError, Reply, Served, ServingError, Speed, last_words
 from vlmfarm_engine.sample import Sample
 
 _KILLED = -9
@@ -21,8 +21,13 @@ _FOLDER_PREFIX = "vlmfarm-genai-"
 _NOT_FINITE = "log_sum_exp was not computed"  # What GenAI's sampler says when that sum is NaN.
 
 
-def serve_genai(family: Family, ov_config: dict[str, str], samples: Sequence[Sample], max_tokens: int) -> Served:
-    """GenAI applies the chat template and prepares the pictures itself, and puts them before the question."""
+def serve_genai(
+    family: Family, ov_config: dict[str, str], samples: Sequence[Sample], limits: Sequence[int], timed: int = 0
+) -> Served:
+    """GenAI applies the chat template and prepares the pictures itself, and puts them before the question.
+
+    `limits` are the most tokens of each answer. The first token is timed on the sample at index `timed`.
+    """
     with tempfile.TemporaryDirectory(prefix=_FOLDER_PREFIX) as folder:
         for index, sample in enumerate(samples):
             np.savez(Path(folder, f"{index}.npz"), *(np.asarray(picture.open()) for picture in sample.pictures))
@@ -32,10 +37,11 @@ def serve_genai(family: Family, ov_config: dict[str, str], samples: Sequence[Sam
             bundle=str(family.folder),
             properties=thread_settings() | ov_config,
             questions=[sample.question for sample in samples],
-            max_tokens=max_tokens,
+            limits=limits,
+            timed=timed,
             end_tokens=sorted(family.end_tokens),
         )
-    return Served([Reply(**reply) for reply in served["replies"]], served["memory"])
+    return Served([Reply(**reply) for reply in served["replies"]], Speed(**served["speed"]))
 
 
 def tokenize_in_genai(

@@ -14,7 +14,7 @@ from vlmfarm_engine.families.base import Family, Inputs
 from vlmfarm_engine.prompt import Prompt
 from vlmfarm_engine.runtime.decoders import Decoder, StatefulDecoder
 from vlmfarm_engine.runtime.graphs import TEXT_EMBEDDINGS_GRAPH, core
-from vlmfarm_engine.runtime.inputs import continuation, end_to_end
+from vlmfarm_engine.runtime.inputs import continuation
 from vlmfarm_engine.sample import Sample
 
 
@@ -23,9 +23,10 @@ def thread_settings() -> dict[str, str]:
     return {"INFERENCE_NUM_THREADS": str(torch.get_num_threads()), "ENABLE_CPU_PINNING": "NO"}
 
 
-def answer_text(family: Family, tokens: Sequence[int]) -> str:
+def answer_text(family: Family, tokens: Sequence[int], with_markup: bool = False) -> str:
+    """`with_markup` keeps the special tokens, in which some models write the structure of their answer."""
     words = [token for token in tokens if token not in family.end_tokens]
-    return str(family.tokenizer.decode(words, skip_special_tokens=True)).strip()
+    return str(family.tokenizer.decode(words, skip_special_tokens=not with_markup)).strip()
 
 
 class GraphModel:
@@ -60,8 +61,8 @@ class GraphModel:
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep the freed pages
             trim(0)
 
-    def embed(self, sample: Sample, image_tokens: int | None = None) -> Prompt:
-        return self._embedder(self.family.encode(sample, image_tokens))
+    def embed(self, sample: Sample) -> Prompt:
+        return self._embedder(self.family.encode(sample))
 
     def embed_tokens(self, tokens: Sequence[int]) -> Tensor:
         return torch.from_numpy(self._text_embedder(np.array([tokens], np.int64))[0][0]).float()
@@ -84,7 +85,9 @@ class GraphModel:
         return [self._forced(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
 
     def _forced(self, prompt: Prompt, answer: Sequence[int]) -> Tensor:
+        """The answer goes in after the prompt, so that it reads the prompt from the key/value cache, as in service."""
+        self.decoder.start(len(prompt) + len(answer))
+        logits = [self.decoder.feed(prompt)]
         if len(answer) > 1:
-            prompt = end_to_end([prompt, continuation(prompt, self.embed_tokens(answer[:-1]))])
-        self.decoder.start(len(prompt))
-        return self.decoder.feed(prompt, last=len(answer))
+            logits.append(self.decoder.feed(continuation(prompt, self.embed_tokens(answer[:-1])), len(answer) - 1))
+        return torch.cat(logits)

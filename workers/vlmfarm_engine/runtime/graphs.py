@@ -37,3 +37,12 @@ def require_written(graph: Path) -> None:
     """OpenVINO does not always report a failed write, so a full disk can show only as a short file."""
     if problem := damage(graph):
         raise VlmfarmError(ErrorCode.DISK_FULL, f"{problem}. The disk was probably full while it was written.")
+
+
+def require_bundle(bundle: Path) -> None:
+    for name in (LANGUAGE_GRAPH, TEXT_EMBEDDINGS_GRAPH, "config.json"):
+        if not (bundle / name).is_file():
+            raise VlmfarmError(ErrorCode.INVALID_BUNDLE, f"{bundle} is not a bundle: it has no {name}.")
+    for graph in model_graphs(bundle):
+        if problem := damage(graph):
+            raise VlmfarmError(ErrorCode.INVALID_BUNDLE, f"{problem}. Pull the bundle again.")

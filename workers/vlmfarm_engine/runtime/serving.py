@@ -1,6 +1,8 @@
 """What a serving runtime gave for some requests. Light to import: GenAI's process uses it."""
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 
 @dataclass(frozen=True)
@@ -8,15 +10,26 @@ class Reply:
     tokens: list[int]
     """Without the end token."""
     ended: bool
+
+    @classmethod
+    def of(cls, tokens: Sequence[int], end_tokens: Collection[int]) -> Self:
+        length = next((index for index, token in enumerate(tokens) if token in end_tokens), len(tokens))
+        return cls(list(tokens[:length]), length < len(tokens))
+
+
+@dataclass(frozen=True)
+class Speed:
     first_token_seconds: float
-    seconds: float
+    tokens_per_second: float | None
+    memory: int
+    """Resident bytes."""
+    batch_tokens_per_second: float | None = None
 
 
 @dataclass(frozen=True)
 class Served:
     replies: list[Reply]
-    memory: int
-    """Resident bytes."""
+    speed: Speed | None = None
 
 
 class ServingError(Exception):

@@ -9,6 +9,7 @@ from vlmfarm_core.errors import ErrorCode, VlmfarmError
 
 PICTURE_COLUMNS = ("file_name", "file_names", "filename", "image", "images")
 QUESTION_COLUMNS = ("question", "prompt", "text", "conversations", "messages")
+LABEL_COLUMNS = ("answers", "answer", "output")
 PICTURE_HINT = "a column named file_name or image"
 QUESTION_HINT = "a column named question, prompt, text, conversations or messages"
 
@@ -29,7 +30,7 @@ def column_name(header: str) -> str:
 
 
 def is_known(header: str) -> bool:
-    return column_name(header) in PICTURE_COLUMNS + QUESTION_COLUMNS
+    return column_name(header) in PICTURE_COLUMNS + QUESTION_COLUMNS + LABEL_COLUMNS
 
 
 def make_row(place: str, pairs: Iterable[tuple[str, Any]]) -> Row:

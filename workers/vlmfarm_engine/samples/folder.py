@@ -12,6 +12,7 @@ from vlmfarm_engine.fetch.files import local_copy
 from vlmfarm_engine.sample import Picture, Sample
 from vlmfarm_engine.samples.builtin.questions import picture_question
 from vlmfarm_engine.samples.columns import refusal
+from vlmfarm_engine.samples.labels import Labels, read_labels
 from vlmfarm_engine.samples.pictures import PICTURE_SUFFIXES, UnreadablePictureError, check_size, keep_picture
 from vlmfarm_engine.samples.tables import read_table
 from vlmfarm_engine.samples.turns import PictureCell, Turn, read_turn
@@ -34,19 +35,19 @@ class SampleFolder:
             if not table.lower().endswith(".parquet"):
                 self._check_every_row(table)
         turns = (turn for table in tables for turn in self._turns(table)) if tables else self._bare_turns()
-        for index, (place, turn) in enumerate(turns):
+        for index, (place, turn, labels) in enumerate(turns):
             if not any(isinstance(part, str) for part in turn):
                 turn = [*turn, picture_question(index)]
                 if tables:
                     self._notices.append("Rows with a picture and an empty question were given a built-in question.")
-            yield self._sample(place, turn)
+            yield Sample(self._content(place, turn), labels)
 
     def _check_every_row(self, table: str) -> None:
-        named = sum(isinstance(part, PictureCell) for _, turn in self._turns(table) for part in turn)
+        named = sum(isinstance(part, PictureCell) for _, turn, _ in self._turns(table) for part in turn)
         if not named and self._picture_files():
             self._notices.append("No row of the table names a picture, so the set's pictures were not used.")
 
-    def _turns(self, table: str) -> Iterator[tuple[str, Turn]]:
+    def _turns(self, table: str) -> Iterator[tuple[str, Turn, Labels]]:
         for row in read_table(self._source, table, self._cache):
             turn = [
                 PictureCell(self._find(row.place, posixpath.dirname(table), part.value))
@@ -55,10 +56,10 @@ class SampleFolder:
                 for part in read_turn(row)
             ]
             if turn:
-                yield row.place, turn
+                yield row.place, turn, read_labels(row)
 
-    def _bare_turns(self) -> Iterator[tuple[str, Turn]]:
-        return (("The sample set", [PictureCell(path)]) for path in self._picture_files())
+    def _bare_turns(self) -> Iterator[tuple[str, Turn, Labels]]:
+        return (("The sample set", [PictureCell(path)], ()) for path in self._picture_files())
 
     def _picture_files(self) -> list[str]:
         return sorted((path for path in self._source.paths if path.lower().endswith(PICTURE_SUFFIXES)), key=_spelling)
@@ -84,12 +85,12 @@ class SampleFolder:
             paths[_spelling(path)].append(path)
         return paths
 
-    def _sample(self, place: str, turn: Turn) -> Sample:
+    def _content(self, place: str, turn: Turn) -> tuple[str | Picture, ...]:
         if sum(len(part) for part in turn if isinstance(part, str)) > MAX_QUESTION_CHARACTERS:
             raise refusal(place, f"the question is longer than the limit of {MAX_QUESTION_CHARACTERS:,} characters")
         if sum(isinstance(part, PictureCell) for part in turn) > MAX_PICTURES_PER_ROW:
             raise refusal(place, f"it has more than the limit of {MAX_PICTURES_PER_ROW} pictures")
-        return Sample(tuple(part if isinstance(part, str) else self._picture(place, part.value) for part in turn))
+        return tuple(part if isinstance(part, str) else self._picture(place, part.value) for part in turn)
 
     def _picture(self, place: str, value: str | bytes) -> Picture:
         try:

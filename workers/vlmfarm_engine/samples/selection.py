@@ -1,6 +1,6 @@
 """Divides a job's samples among calibration, verification and tuning, with no picture in two of them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -8,37 +8,36 @@ from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.request import EngineRequest
 from vlmfarm_engine.cache import Cache, content_key
 from vlmfarm_engine.sample import Sample
-from vlmfarm_engine.samples.builtin import builtin_samples
+from vlmfarm_engine.samples.builtin import anchor_samples, builtin_samples
 from vlmfarm_engine.samples.sets import read_set
 
+BUILTIN = "builtin"
 VERIFICATION_SAMPLES = 32
+# One answer in 32 is three points, so a target on accuracy may need many more.
+ACCURACY_SAMPLES = 256
 TUNING_SAMPLES = 16
-_BUILTIN = ("builtin", "contextual")
+HELD_BACK_SAMPLES = 8
+_BUILTIN_NAMES = (BUILTIN, "contextual")
 
 
 @dataclass(frozen=True)
 class Selection:
     name: str
     calibration: list[Sample]
+    anchors: list[Sample]
+    """Built-in samples of several kinds, which our solver adds to any set."""
+    verification_name: str
     verification: list[Sample]
-    """The user's own come first."""
+    """All from the one set that `verification_name` names."""
     tuning: list[Sample]
-    """For choosing repairs, so that the verification samples stay unseen."""
-    verification_is_builtin: bool
-    """False if any verification sample is the user's."""
+    """More of that set, if it has more, for the search for a KL target."""
+    pictured: Sample
+    """A built-in sample with one picture, which calibration never sees and a report may show."""
     notices: list[str]
 
     @property
     def digest(self) -> str:
         return samples_digest(self.calibration)
-
-    @property
-    def verification_digest(self) -> str:
-        return samples_digest(self.verification)
-
-    @property
-    def tuning_digest(self) -> str:
-        return samples_digest(self.tuning)
 
 
 def samples_digest(samples: Iterable[Sample]) -> str:
@@ -46,34 +45,71 @@ def samples_digest(samples: Iterable[Sample]) -> str:
     return content_key([[part if isinstance(part, str) else [part.digest] for part in s.content] for s in samples])
 
 
-def select_samples(request: EngineRequest, cache: Cache) -> Selection:
-    name, count = request.spec.quantization.dataset, request.spec.quantization.num_samples
-    check_set = request.spec.quality.dataset
+def labelled_digest(samples: Iterable[Sample]) -> str:
+    return content_key([[samples_digest([sample]), list(sample.labels)] for sample in samples])
+
+
+def select_samples(request: EngineRequest, cache: Cache, card_prompts: Sequence[str] = ()) -> Selection:
+    """`card_prompts` are the model's own, for the built-in samples."""
+    recipe, target = request.spec.quantization, request.spec.quality
     notices: list[str] = []
-    if "contextual" in (name, check_set):
+    if "contextual" in (recipe.dataset, target.dataset):
         notices.append("The contextual set no longer exists upstream, so the builtin set is used in its place.")
+    name, check_name = (
+        BUILTIN if given in _BUILTIN_NAMES else given for given in (recipe.dataset, target.dataset or recipe.dataset)
+    )
+    wanted = VERIFICATION_SAMPLES if target.max_accuracy_drop is None else ACCURACY_SAMPLES
 
-    rows: Iterator[Sample] = iter(())
-    if name in _BUILTIN:
-        name, calibration = "builtin", list(islice(builtin_samples("calibration"), count))
-    else:
-        rows = read_set(name, request, cache, notices)
-        calibration = list(islice(rows, count))
-
-    own = []
-    if check_set is None:
-        own = _unseen(rows, calibration, VERIFICATION_SAMPLES)
-    elif check_set not in _BUILTIN:
-        own = _unseen(read_set(check_set, request, cache, notices), calibration, VERIFICATION_SAMPLES)
-        if not own:
-            message = f"Calibration uses every picture of the verification set {check_set}. Checks need unseen ones."
+    rows = builtin_samples("calibration", card_prompts) if name == BUILTIN else read_set(name, request, cache, notices)
+    calibration = list(islice(rows, recipe.num_samples))
+    verification: list[Sample] = []
+    if check_name != BUILTIN and target.dataset:
+        rows = read_set(check_name, request, cache, notices)
+        if not (verification := _unseen(rows, calibration, wanted)):
+            message = f"Calibration uses every picture of the verification set {check_name}. Checks need unseen ones."
             raise VlmfarmError(ErrorCode.INVALID_DATASET, message)
-    wanted = 0 if own and check_set else VERIFICATION_SAMPLES - len(own)
-    verification = own + _unseen(builtin_samples("verification"), calibration, wanted)
+    elif check_name != BUILTIN:
+        calibration, verification = _hold_back(calibration, _unseen(rows, calibration, wanted))
+        if not verification:
+            notices.append("The set has no second picture to hold back, so quality is scored on built-in samples.")
+    if not verification:
+        check_name, rows = BUILTIN, builtin_samples("tuning", card_prompts)
+        verification = _unseen(builtin_samples("verification", card_prompts), calibration, VERIFICATION_SAMPLES)
 
-    tuning = _unseen(rows, calibration + verification, TUNING_SAMPLES)
-    tuning += _unseen(builtin_samples("tuning"), calibration + verification, TUNING_SAMPLES - len(tuning))
-    return Selection(name, calibration, verification, tuning, not own, list(dict.fromkeys(notices)))
+    if target.max_accuracy_drop is not None or target.metric:
+        verification = _labelled_first(verification, check_name)
+    return Selection(
+        name=name,
+        calibration=calibration,
+        anchors=anchor_samples(card_prompts),
+        verification_name=check_name,
+        verification=verification,
+        tuning=_unseen(rows, calibration + verification, TUNING_SAMPLES if target.max_kl else 0),
+        pictured=next(builtin_samples("verification", card_prompts)),
+        notices=list(dict.fromkeys(notices)),
+    )
+
+
+def _hold_back(calibration: list[Sample], spare: list[Sample]) -> tuple[list[Sample], list[Sample]]:
+    """Where a set has few rows to spare, calibration gives up its last pictures: up to a quarter of the set."""
+    wanted = min(HELD_BACK_SAMPLES, max(1, (len(calibration) + len(spare)) // 4))
+    kept, held = calibration, spare
+    while len(held) < wanted:
+        rest = _unseen(iter(kept), kept[-1:], len(kept))
+        if not rest or (held and 2 * len(rest) < len(calibration)):
+            break
+        kept, held = rest, _unseen(iter(calibration + spare), rest, VERIFICATION_SAMPLES)
+    return (kept, held) if held else (calibration, spare)
+
+
+def _labelled_first(samples: list[Sample], name: str) -> list[Sample]:
+    if not any(sample.labels for sample in samples):
+        raise VlmfarmError(
+            ErrorCode.INVALID_DATASET,
+            f"Accuracy needs labels, and the samples for the checks, from {name}, have none. Give a set of several "
+            "pictures with a column named answer, answers or output, or with the assistant's turn in each chat.",
+        )
+    return sorted(samples, key=lambda sample: not sample.labels)
 
 
 def _unseen(candidates: Iterator[Sample], used: list[Sample], count: int) -> list[Sample]:

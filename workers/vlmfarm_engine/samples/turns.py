@@ -48,6 +48,15 @@ def read_turn(row: Row) -> Turn:
     return _tidy([*pictures, _text(row, value)])
 
 
+def speaker(turn: dict[str, Any]) -> str:
+    name = str(turn.get("from") or turn.get("role")).strip().lower()
+    return {"human": "user", "gpt": "assistant"}.get(name, name)
+
+
+def said(turn: dict[str, Any]) -> Any:
+    return turn.get("value") or turn.get("content")
+
+
 def _only(row: Row, cells: dict[str, Any]) -> tuple[str | None, Any]:
     filled = [(name, value) for name, value in cells.items() if not is_blank(value)]
     if any(value != filled[0][1] for _, value in filled):
@@ -90,10 +99,10 @@ def _picture(row: Row, value: Any) -> PictureCell:
 def _user_turns(row: Row, turns: Any) -> list[Any]:
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise refusal(row.place, "a conversation must be a list of turns, each with from and value or role and content")
-    asked = [turn for turn in turns if str(turn.get("from") or turn.get("role")).strip().lower() in ("human", "user")]
+    asked = [turn for turn in turns if speaker(turn) == "user"]
     if not asked:
         raise refusal(row.place, "the conversation has no turn from the human or user")
-    return [turn.get("value") or turn.get("content") for turn in asked]
+    return list(map(said, asked))
 
 
 def _from_markers(row: Row, text: str, later: list[Any], pictures: list[PictureCell]) -> Turn:

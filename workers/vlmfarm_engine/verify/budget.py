@@ -8,13 +8,11 @@ from vlmfarm_engine.runtime.graphs import LANGUAGE_GRAPH
 from vlmfarm_engine.verify.weights import Weights
 
 # In floating-point operations. An AVX2 core does about 6e10 a second.
-_QUALITY = 2.5e12
 _SECOND_LONG_CASE = 1e11
 _CEILING_PER_CORE = 3e13
 
 _PATCHES = 1024  # Of a typical picture or tile.
 _USUAL_TOKENS = 8000  # That the least of the usual checks put through the two models.
-_LEAST_SAMPLES, _MOST_SAMPLES = 2, 8
 
 
 @dataclass(frozen=True)
@@ -33,11 +31,6 @@ class Budget:
     def frugal(self) -> bool:
         """Even the least of the usual checks would take over ten minutes, as for a 7B model on two cores."""
         return self.per_token * _USUAL_TOKENS > _CEILING_PER_CORE * self.cores
-
-    def quality_samples(self, tokens: int) -> int:
-        """For samples of this length. The float model answers each, and then both models score the answer."""
-        cost = 2 * self.per_picture + 3 * tokens * self.per_token
-        return min(max(int(_QUALITY / cost), _LEAST_SAMPLES), _MOST_SAMPLES)
 
     def long_cases(self, tokens: int) -> list[int]:
         """How many pictures each long prompt has: one, unless a picture costs about as much as all the tokens."""

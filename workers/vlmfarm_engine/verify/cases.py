@@ -2,12 +2,9 @@
 
 import itertools
 import random
-from dataclasses import dataclass
 from typing import Any
 
-from PIL.Image import Image
-
-from vlmfarm_engine.sample import Picture, Sample
+from vlmfarm_engine.sample import Sample
 
 SHORT = Sample(("What is the capital of France?",))
 MEDIUM = Sample(
@@ -24,25 +21,6 @@ _WHO = ("the harbour pilot", "a young engineer", "the night guard", "our cook", 
 _DID = ("repaired", "counted", "painted", "photographed", "moved", "tested", "cleaned")
 _WHAT = ("the signal lamps", "two fishing boats", "the old crane", "a stack of crates", "the fuel pumps")
 _WHEN = ("before dawn", "after lunch", "in heavy rain", "at low tide", "while the wind rose", "late in the evening")
-
-
-@dataclass(frozen=True)
-class Thumbnail:
-    """So small that a runtime's own processor, which takes no budget, makes as few tokens of it as it can."""
-
-    original: Picture
-    side: int = 224
-
-    @property
-    def digest(self) -> str:
-        return f"{self.original.digest}-{self.side}"
-
-    def open(self) -> Image:
-        return self.original.open().resize((self.side, self.side))
-
-
-def with_thumbnail(sample: Sample) -> Sample:
-    return Sample((*map(Thumbnail, sample.pictures), sample.question))
 
 
 def long_question(tokenizer: Any, tokens: int) -> str:

@@ -15,7 +15,7 @@ from vlmfarm_engine.runtime.graphs import TOKENIZER_GRAPHS, model_graphs, requir
 from vlmfarm_engine.runtime.paged_loader import PAGED_GRAPH
 from vlmfarm_engine.runtime.serving import ServingError
 from vlmfarm_engine.sample import Sample
-from vlmfarm_engine.verify.verdict import conclude
+from vlmfarm_engine.verify.findings import conclude
 
 _CONFIGS = ("config.json", "preprocessor_config.json", "tokenizer_config.json")
 _PROCESSOR_FILES = ("generation_config.json", "processor_config.json", "tokenizer.json", "chat_template.*")
@@ -34,11 +34,11 @@ def check_files(bundle: Path, float_export: Path) -> Check:
     return conclude("files", missing, f"All {len(needed)} files are there, and no graph is cut short.")
 
 
-def check_processor(bundle: Path, source: Family, sample: Sample, image_tokens: int) -> Check:
-    expected = source.encode(sample, image_tokens)
+def check_processor(bundle: Path, source: Family, sample: Sample) -> Check:
+    expected = source.encode(sample)
     try:
         family = open_family(bundle)
-        actual = family.encode(sample, image_tokens)
+        actual = family.encode(sample)
         problems = [] if family.end_tokens == source.end_tokens else ["generation_config.json has other end tokens"]
     except VlmfarmError as error:
         return conclude("processor", [f"preprocessor_config.json or another processor file is unusable: {error}"], "")

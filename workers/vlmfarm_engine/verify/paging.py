@@ -15,7 +15,7 @@ from vlmfarm_engine.runtime.graphs import EXACT, core
 from vlmfarm_engine.runtime.inputs import continuation
 from vlmfarm_engine.runtime.paged_loader import PAGED_GRAPH, read_paged_model
 from vlmfarm_engine.runtime.serving import last_words
-from vlmfarm_engine.verify.verdict import conclude
+from vlmfarm_engine.verify.findings import conclude
 
 # A cache block holds 32 tokens: one sequence starts a new block in prefill, and the other while it decodes.
 _LENGTHS = (37, 31)
@@ -59,7 +59,8 @@ class PagingProbe:
         try:
             decoder = PagedDecoder(bundle, thread_settings() | EXACT)
             decoder.start(max(_LENGTHS) + _DECODE_STEPS, len(self.steps))
-            actual = torch.cat([decoder.feed_batch(batch) for batch in zip(*self.steps, strict=True)], dim=1)
+            batches = (dict(enumerate(batch)) for batch in zip(*self.steps, strict=True))
+            actual = torch.cat([decoder.feed_batch(batch) for batch in batches], dim=1)
         except (RuntimeError, ValueError) as error:
             return conclude("paged logits", [f"{PAGED_GRAPH} does not run: {last_words(error)}"], "")
         errors = _error(actual, self.expected)

@@ -1,108 +1,158 @@
-"""How far a model is from the float one: KL and top-1 over the float model's greedy answers."""
+"""How far a bundle, as it is served, is from its float model: on whole pictures and whole answers."""
 
-import hashlib
-import math
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+import copy
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
-import torch
-from scipy.special import stdtrit
 from torch import Tensor
 
-from vlmfarm_core.errors import ErrorCode, VlmfarmError
-from vlmfarm_core.manifest import Quality
-from vlmfarm_engine.prompt import Model, Prompt
-from vlmfarm_engine.runtime.graph_model import GraphModel
-from vlmfarm_engine.runtime.graphs import LANGUAGE_GRAPH, model_graphs
+from vlmfarm_core.manifest import Example, Quality
+from vlmfarm_engine.families.base import Family
+from vlmfarm_engine.runtime.graph_model import answer_text
+from vlmfarm_engine.runtime.paged_runner import PagedRunner
+from vlmfarm_engine.runtime.serving import Reply
 from vlmfarm_engine.sample import Sample
+from vlmfarm_engine.samples.lengths import with_lengths
+from vlmfarm_engine.samples.selection import labelled_digest
+from vlmfarm_engine.verify.accuracy import choose_metric, measure_accuracy, word_score
+from vlmfarm_engine.verify.float_answers import FloatAnswers
+from vlmfarm_engine.verify.intervals import ratio_with_error
+from vlmfarm_engine.verify.runaways import Ending, faults, judge_ending, symptom_of, without_final_loop
+from vlmfarm_engine.verify.scale import Demands, grade, verdict_range
 
-ANSWER_TOKENS = 48
-IMAGE_TOKENS = 64
+# A round has at least this many samples, and up to twice as many if their prompts are short.
+ROUND_SAMPLES, _ROUND_TOKENS = 4, 3000
+# Telling good from fair changes no job's outcome, so it gets no more than this many prompt tokens.
+_FINE_GRADING_TOKENS = 7000
+_ROWS_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class Scored:
+    sample: Sample
+    example: Example
+    ending: Ending
+    divergence: float
+    """The sum of the KL over the float model's answer."""
+    same_choices: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Measurement:
+    quality: Quality
+    scored: list[Scored]
+    runaways: list[str]
+    """What is wrong with each answer that fails the bundle by its ending. They quote nothing of the samples."""
 
 
 class QualityMeter:
-    """Works out the float model's side once, when it is made. Then it scores any number of models."""
+    """Scores samples in rounds, until the intervals decide the verdict and the demands, or the samples run out."""
 
     def __init__(
         self,
-        reference: Model,
+        float_answers: FloatAnswers,
         samples: Sequence[Sample],
-        answer_tokens: int = ANSWER_TOKENS,
-        image_tokens: int | None = IMAGE_TOKENS,
-        asides: Sequence[Prompt] = (),
+        dataset: str,
+        demands: Demands,
+        notice: Callable[[str], None] = lambda message: None,
+        round_samples: int = ROUND_SAMPLES,
     ) -> None:
-        """`asides` are not scored. They are answered in the same batch, where that costs next to nothing."""
-        self.samples = samples
-        self.answer_tokens = answer_tokens
-        self.prompts = [reference.embed(sample, image_tokens) for sample in samples]
-        answers = reference.answer([*self.prompts, *asides], answer_tokens)
-        self.answers, self.aside_answers = answers[: len(samples)], answers[len(samples) :]
-        self._image_tokens = image_tokens
-        self._expected = [_kept(logits) for logits in reference.logits(self.prompts, self.answers)]
-        self._embedded: tuple[list[bytes], list[Prompt]] | None = None
-        release(reference)
+        self._float, self._dataset, self._demands, self._round_samples = float_answers, dataset, demands, round_samples
+        labels = [sample.labels[0] for sample in samples if sample.labels]
+        self._metric = choose_metric(labels, demands.target.metric) if labels else None
+        (self._samples,) = itertools.tee(with_lengths(float_answers.family, samples, notice), 1)
 
-    def measure(self, model: GraphModel) -> Quality:
-        """Score a folder of graphs, its vision tower included. Give the model `EXACT` to measure the weights alone."""
-        prompts = self.embed(model)
-        return self.score(
-            model.logits([prompt], [answer])[0] for prompt, answer in zip(prompts, self.answers, strict=True)
+    @property
+    def first_round(self) -> list[Sample]:
+        return next(self._rounds())[0]
+
+    def measure(self, runner: PagedRunner, on_progress: Callable[[str], None] = lambda message: None) -> Measurement:
+        """Raises what the runner raises."""
+        scored: list[Scored] = []
+        prompt_tokens = 0
+        for samples, tokens in self._rounds():
+            on_progress(f"Scoring samples {len(scored) + 1} to {len(scored) + len(samples)} as served")
+            scored += self._score(runner, samples)
+            prompt_tokens += tokens
+            measurement = self._summarise(scored, runner.decoder.precision)
+            is_graded = measurement.quality.decided or prompt_tokens >= _FINE_GRADING_TOKENS
+            if measurement.runaways or (is_graded and self._demands.are_decided(measurement.quality)):
+                break
+        return measurement
+
+    def _rounds(self) -> Iterator[tuple[list[Sample], int]]:
+        """The samples of each, and the tokens of their prompts."""
+        samples, tokens = [], 0
+        for sample, length in copy.copy(self._samples):
+            samples.append(sample)
+            tokens += length
+            if len(samples) >= self._round_samples * (1 if tokens >= _ROUND_TOKENS else 2):
+                yield samples, tokens
+                samples, tokens = [], 0
+        if samples:
+            yield samples, tokens
+
+    def _score(self, runner: PagedRunner, samples: list[Sample]) -> Iterator[Scored]:
+        self._float.prepare(samples)
+        replies = runner.serve(samples, [self._float.bundle_limit(sample) for sample in samples]).replies
+        for sample, reply in zip(samples, replies, strict=True):
+            float_reply = self._float.reply(sample)
+            forced = without_final_loop(float_reply)
+            tokens = self._float.tokens(sample)[: len(forced.tokens) + forced.ended]
+            (actual,) = runner.logits([runner.embed(sample)], [tokens])
+            divergence, same_choices = compare_logits(self._float.logits(sample, forced), actual)
+            opinion = self._float.logits(sample, reply) if symptom_of(float_reply, reply) else None
+            ending = judge_ending(float_reply, reply, opinion, runner.family.end_tokens)
+            example = example_of(self._float.family, sample, float_reply, reply)
+            yield Scored(sample, example, ending, divergence, same_choices, len(actual))
+
+    def _summarise(self, scored: list[Scored], precision: str) -> Measurement:
+        tokens = [one.tokens for one in scored]
+        kl, kl_error = ratio_with_error([one.divergence for one in scored], tokens)
+        kept, words = zip(*(word_score(one.example.float_answer, one.example.answer) for one in scored), strict=True)
+        quality = Quality(
+            kl=max(kl, 0),
+            kl_error=kl_error,
+            top1=sum(one.same_choices for one in scored) / sum(tokens),
+            samples=len(scored),
+            tokens=sum(tokens),
+            dataset=self._dataset,
+            digest=labelled_digest(one.sample for one in scored),
+            inference_precision=precision,
+            agreement=sum(kept) / sum(words),
+            runaways=sum(one.ending.symptom is not None for one in scored),
         )
-
-    def embed(self, model: GraphModel) -> list[Prompt]:
-        """The samples through the model's own vision tower, which is run again only if its files have changed."""
-        digests = _embedder_digests(model.family.folder)
-        if self._embedded is None or self._embedded[0] != digests:
-            self._embedded = digests, [model.embed(sample, self._image_tokens) for sample in self.samples]
-            model.release()
-        return self._embedded[1]
-
-    def score(self, logits: Iterable[Tensor]) -> Quality:
-        """Score a model's logits on `prompts` and `answers`. Logits that are not finite give an infinite KL."""
-        divergences, agreed = [], 0
-        for kept, actual in zip(self._expected, logits, strict=True):
-            expected = kept.float().log_softmax(-1)
-            divergences.append((expected.exp() * (expected - actual.log_softmax(-1))).sum(-1).double())
-            agreed += int((expected.argmax(-1) == actual.argmax(-1)).sum())
-        tokens = sum(map(len, divergences))
-        kl, error = mean_with_error(divergences)
-        if not math.isfinite(kl):
-            kl = error = math.inf
-        return Quality(kl=max(kl, 0), kl_error=error, top1=agreed / tokens, samples=len(divergences), tokens=tokens)
+        if self._metric and (labelled := [one for one in scored if one.sample.labels]):
+            quality.accuracy = measure_accuracy(
+                self._metric,
+                [one.sample.labels for one in labelled],
+                [one.example.float_answer for one in labelled],
+                [one.example.answer for one in labelled],
+            )
+        runaways = [
+            f"the answer to scored sample {index + 1} {scored[index].ending.symptom}, and the float model's does not"
+            for index in faults([one.ending for one in scored], self._float.ever_ran_away)
+        ]
+        quality.verdict = grade(quality, bool(runaways))
+        quality.decided = bool(runaways) or len(set(verdict_range(quality))) == 1
+        return Measurement(quality, scored, runaways)
 
 
-def mean_with_error(samples: Sequence[Tensor]) -> tuple[float, float]:
-    """The mean over all tokens, and half its 95% interval.
-
-    The tokens of one answer rise and fall together, so the sample is the unit. Only a lone sample is split into tokens.
-    """
-    clusters = samples if len(samples) > 1 else samples[0].split(1)
-    sums = torch.stack([cluster.sum() for cluster in clusters])
-    sizes = torch.tensor([len(cluster) for cluster in clusters])
-    mean, count = float(sums.sum() / sizes.sum()), len(clusters)
-    if count == 1:
-        return mean, abs(mean)
-    variance = float((sums - mean * sizes).square().sum()) * count / (count - 1) / int(sizes.sum()) ** 2
-    return mean, float(stdtrit(count - 1, 0.975)) * math.sqrt(variance)
+def compare_logits(expected: Tensor, actual: Tensor) -> tuple[float, int]:
+    """The sum of KL(expected ‖ actual) over the rows, and the number of rows with the same first choice."""
+    divergence = 0.0
+    for ours, theirs in zip(expected.split(_ROWS_AT_ONCE), actual.split(_ROWS_AT_ONCE), strict=True):
+        logs = ours.log_softmax(-1)
+        divergence += float((logs.exp() * (logs - theirs.log_softmax(-1))).sum(-1).double().sum())
+    return divergence, int((expected.argmax(-1) == actual.argmax(-1)).sum())
 
 
-def release(reference: Model) -> None:
-    """A float export that is the reference must not stay compiled beside the bundle."""
-    if isinstance(reference, GraphModel):
-        reference.release()
-
-
-def _kept(logits: Tensor) -> Tensor:
-    """Half the memory. With the top logit at zero, float16 is most exact where the probability is."""
-    if not logits.isfinite().all():
-        raise VlmfarmError(ErrorCode.INVALID_MODEL, "The float model itself gives logits that are not finite.")
-    return (logits - logits.amax(-1, keepdim=True)).clamp(min=-1e4).half()
-
-
-def _embedder_digests(folder: Path) -> list[bytes]:
-    digests = []
-    for graph in model_graphs(folder):
-        if graph.name != LANGUAGE_GRAPH:
-            with graph.with_suffix(".bin").open("rb") as weights:
-                digests.append(hashlib.file_digest(weights, "sha256").digest())
-    return digests
+def example_of(family: Family, sample: Sample, float_reply: Reply, reply: Reply) -> Example:
+    return Example(
+        question=sample.question,
+        pictures=len(sample.pictures),
+        float_answer=answer_text(family, float_reply.tokens, with_markup=True),
+        answer=answer_text(family, reply.tokens, with_markup=True),
+    )

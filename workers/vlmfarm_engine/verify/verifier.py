@@ -1,37 +1,44 @@
 """Run the checks in order of cost, and stop at the first kind that fails."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterator
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
 
-from vlmfarm_core.manifest import Check, Example, Quality
+from vlmfarm_core.manifest import Check
 from vlmfarm_core.spec import CompressionSpec
+from vlmfarm_engine.cache import Cache
 from vlmfarm_engine.families import open_family
 from vlmfarm_engine.families.base import Family
+from vlmfarm_engine.page import converted_decoder
 from vlmfarm_engine.prompt import Model
-from vlmfarm_engine.runtime.graph_model import GraphModel, answer_text
+from vlmfarm_engine.runtime.graph_model import GraphModel
 from vlmfarm_engine.runtime.graphs import EXACT
-from vlmfarm_engine.runtime.serving import Reply
-from vlmfarm_engine.samples import Selection, builtin_checks
-from vlmfarm_engine.verify import cases
+from vlmfarm_engine.runtime.paged_runner import PagedRunner
+from vlmfarm_engine.runtime.serving import NotFiniteError, ServingError
+from vlmfarm_engine.sample import Sample
+from vlmfarm_engine.samples import Selection
+from vlmfarm_engine.tracker import Tracker
 from vlmfarm_engine.verify.budget import Budget
 from vlmfarm_engine.verify.files import check_files, check_processor, check_tokenizers
-from vlmfarm_engine.verify.gate import Gate
+from vlmfarm_engine.verify.findings import Findings, conclude
+from vlmfarm_engine.verify.float_answers import FloatAnswers
+from vlmfarm_engine.verify.gate import Gate, failed_to_serve
 from vlmfarm_engine.verify.paging import PagingProbe, check_paged_nodes
-from vlmfarm_engine.verify.quality import ANSWER_TOKENS, IMAGE_TOKENS, QualityMeter
-from vlmfarm_engine.verify.verdict import TARGET_CHECK, Verdict
+from vlmfarm_engine.verify.quality import ROUND_SAMPLES, QualityMeter, example_of
+from vlmfarm_engine.verify.runaways import count_runaways
+from vlmfarm_engine.verify.scale import Demands
 from vlmfarm_engine.verify.weights import check_magnitudes, check_precision, read_weights
 
-DEFAULT_MAX_KL = 1.0
-"""Plain int4 rounding costs a very small model 0.2 to 0.4. Past this floor it is another model."""
-
-_OWN_EXAMPLES = 3
+_SHOWN_SAMPLES = 3
 
 
 class Verifier:
-    """Keeps the float model's side of every check, so that `run` costs less after a repair."""
+    """Keeps the float model's side of every check, so that `run` costs less after a repair.
+
+    `spec` is the request as it was made, which says how much loss the user asked for.
+    """
 
     def __init__(
         self,
@@ -40,43 +47,52 @@ class Verifier:
         float_export: Path,
         spec: CompressionSpec,
         selection: Selection,
-        on_progress: Callable[[float, str], None] = lambda share, message: None,
+        cache: Cache,
+        tracker: Tracker,
     ) -> None:
-        self._reference = reference
-        self._source = source
-        self._float_export = float_export
-        self._spec = spec
-        self._selection = selection
-        self._on_progress = on_progress
-        self._builtin = builtin_checks(1)[0]
+        self._float, self._source, self._float_export = FloatAnswers(reference, source), source, float_export
+        self._spec, self._selection, self._cache, self._tracker = spec, selection, cache, tracker
+        self.demands = Demands.of(spec)
+        self._meter = self._meter_of(selection.verification)
+        self._first_round = self._meter.first_round
 
-    def run(self, bundle: Path) -> Verdict:
+    def run(self, bundle: Path) -> Findings:
         """Raises only for what is no fault of the bundle: a full disk, too little memory or a broken float model."""
-        verdict = Verdict()
-        self._on_progress(0.0, "Checking the saved files")
+        findings = Findings()
+        self._tracker.advance(0.0, "Checking the saved files")
         for check in self._structure(bundle):
-            verdict.checks.append(check)
+            findings.checks.append(check)
             if not check.passed:
-                return verdict
-        family = open_family(bundle)
-        own_answers = self._run_exactly(family, verdict)
-        if verdict.passed:
-            replies = self._run_gate(family, verdict)
-            if verdict.passed:
-                self._add_examples(verdict, replies, own_answers)
-        return verdict
+                return findings
+        self._tracker.advance(0.1, "Asking the float model")
+        self._float.prepare([*self._first_round, *(case.sample for case in self._gate.cases)])
+        runner = PagedRunner(open_family(bundle), self._cache)
+        try:
+            self._measure(runner, findings)
+            if findings.passed:
+                self._run_gate(runner, findings)
+        finally:
+            runner.release()
+        return findings
+
+    def tuning_kl(self, bundle: Path) -> float:
+        """On samples of its own, so that a search for the target leaves those of the checks unseen."""
+        runner = PagedRunner(open_family(bundle), self._cache, converted_decoder)
+        try:
+            return self._tuning_meter.measure(runner).quality.kl
+        except (ServingError, NotFiniteError):
+            return 0.0  # This ends the search, and the checks then name the fault.
+        finally:
+            runner.release()
+
+    def _meter_of(self, samples: list[Sample]) -> QualityMeter:
+        round_samples = ROUND_SAMPLES // 2 if self._budget.frugal else ROUND_SAMPLES
+        dataset = self._selection.verification_name
+        return QualityMeter(self._float, samples, dataset, self.demands, self._tracker.notice, round_samples)
 
     @cached_property
-    def meter(self) -> QualityMeter:
-        """Measures the manifest's figure. With a target it takes every verification sample."""
-        samples, answer_tokens = self._selection.verification, ANSWER_TOKENS
-        if self._spec.quality.max_kl is None and self._budget.frugal:
-            samples, answer_tokens = [samples[0], cases.SHORT, cases.MEDIUM], self._gate.answer_tokens
-        elif self._spec.quality.max_kl is None:
-            tokens = self._source.encode(samples[0], IMAGE_TOKENS)["input_ids"].shape[1] + answer_tokens
-            samples = samples[: self._budget.quality_samples(tokens)]
-        shown = [case.prompt for case in self._gate.cases if not case.long]
-        return QualityMeter(self._reference, samples, answer_tokens, asides=shown)
+    def _tuning_meter(self) -> QualityMeter:
+        return self._meter_of(self._selection.tuning)
 
     @cached_property
     def _budget(self) -> Budget:
@@ -84,7 +100,7 @@ class Verifier:
 
     @cached_property
     def _gate(self) -> Gate:
-        return Gate(self._reference, self._source, self._budget, self._builtin)
+        return Gate(self._float, self._budget, self._selection.pictured)
 
     def _structure(self, bundle: Path) -> Iterator[Check]:
         yield check_files(bundle, self._float_export)
@@ -92,62 +108,45 @@ class Verifier:
         yield check_precision(weights, self._spec.quantization)
         yield check_magnitudes(weights, read_weights(self._float_export))
         yield check_paged_nodes(bundle, self._source.text_config.num_hidden_layers)
-        yield check_processor(bundle, self._source, self._builtin, IMAGE_TOKENS)
+        yield check_processor(bundle, self._source, self._selection.pictured)
         yield check_tokenizers(bundle, self._source)
+        yield self._check_paged_logits(bundle)
 
-    def _run_exactly(self, family: Family, verdict: Verdict) -> list[list[int]]:
-        """The checks with the runtime's own rounding off. Gives the answers to the user's samples that may be shown."""
-        self._on_progress(0.05, "Asking the float model")
-        meter = self.meter
-        pictured = next(case.prompt for case in self._gate.cases if case.sample.pictures)
-        self._on_progress(0.35, "Measuring quality")
-        model = GraphModel(family, EXACT)
+    def _check_paged_logits(self, bundle: Path) -> Check:
+        like = self._gate.pictured.prompt
+        self._float.model.release()
+        stateful = GraphModel(open_family(bundle), EXACT)
         try:
-            verdict.quality = meter.measure(model)
-            probe = PagingProbe.record(model, pictured)
-            shown = _OWN_EXAMPLES if self._spec.quality.publish_samples else 0
-            own_answers = model.answer(meter.embed(model)[:shown], meter.answer_tokens)
+            probe = PagingProbe.record(stateful, like)
         finally:
-            model.release()
-        if verdict.quality.kl == float("inf"):
-            verdict.checks.append(Check(name="quality", passed=False, detail="The bundle's logits are not finite."))
-            return []
-        self._on_progress(0.55, "Comparing the paged graph with the stateful one")
-        verdict.checks.append(probe.check(family.folder))
-        if verdict.passed:
-            verdict.checks.append(self._check_quality(verdict.quality))
-            verdict.repairable = not verdict.passed
-        return own_answers
+            stateful.release()
+        return probe.check(bundle)
 
-    def _check_quality(self, quality: Quality) -> Check:
-        target = self._spec.quality.max_kl
-        name, limit = ("quality floor", DEFAULT_MAX_KL) if target is None else (TARGET_CHECK, target)
-        detail = (
-            f"KL is {quality.kl:.3g} ± {quality.kl_error:.2g} over {quality.tokens:,} tokens "
-            f"of {quality.samples} unseen samples, and the limit is {limit:g}."
-        )
-        return Check(name=name, passed=quality.kl <= limit, detail=detail)
+    def _measure(self, runner: PagedRunner, findings: Findings) -> None:
+        try:
+            findings.runtimes.append(self._gate.time_paged(runner))
+            measurement = self._meter.measure(runner, partial(self._tracker.advance, 0.5))
+        except (ServingError, NotFiniteError) as error:
+            outcome = failed_to_serve("quality", error)
+            findings.checks.append(outcome.check)
+            findings.repairable = outcome.runs
+            return
+        findings.quality = measurement.quality
+        endings = count_runaways([one.ending for one in measurement.scored])
+        findings.checks += [self.demands.check(measurement.quality), conclude("endings", measurement.runaways, endings)]
+        findings.repairable = not findings.passed
+        if self._spec.quality.publish_samples or self._selection.verification_name == "builtin":
+            for one in [one for one in measurement.scored if one.sample != self._selection.pictured][:_SHOWN_SAMPLES]:
+                findings.examples.append(one.example)
+                findings.pictures.append(one.sample.pictures)
 
-    def _run_gate(self, family: Family, verdict: Verdict) -> Sequence[Reply]:
-        self._on_progress(0.65, "Running the bundle as it will be served")
-        assert verdict.quality, "the exact checks have measured it"
-        outcomes = self._gate.run(family, verdict.quality.kl)
-        verdict.checks += [outcome.check for outcome in outcomes]
-        verdict.runtimes = [outcome.figures for outcome in outcomes if outcome.figures]
-        verdict.repairable = not verdict.passed and outcomes[-1].runs
-        return outcomes[0].replies
-
-    def _add_examples(self, verdict: Verdict, replies: Sequence[Reply], own_answers: list[list[int]]) -> None:
-        rows = list(zip(self.meter.samples, self.meter.answers, own_answers, strict=False))
-        for case, float_answer, reply in zip(self._gate.cases, self.meter.aside_answers, replies, strict=False):
-            rows.append((case.sample, float_answer[: self._gate.answer_tokens], reply.tokens))
-        for sample, float_answer, answer in rows:
-            verdict.pictures.append(sample.pictures)
-            verdict.examples.append(
-                Example(
-                    question=sample.question,
-                    pictures=len(sample.pictures),
-                    float_answer=answer_text(self._source, float_answer),
-                    answer=answer_text(self._source, answer),
-                )
-            )
+    def _run_gate(self, runner: PagedRunner, findings: Findings) -> None:
+        self._tracker.advance(0.8, "Running the gate's prompts")
+        outcomes = list(self._gate.run(runner))
+        findings.checks += [outcome.check for outcome in outcomes]
+        findings.runtimes[:0] = [outcome.figures for outcome in outcomes if outcome.figures]
+        findings.repairable = not findings.passed and outcomes[-1].runs
+        for case, reply in zip(self._gate.cases, outcomes[0].replies, strict=False):
+            if not case.long:
+                findings.examples.append(example_of(self._source, case.sample, self._float.reply(case.sample), reply))
+                findings.pictures.append(case.sample.pictures)

@@ -9,7 +9,7 @@ from vlmfarm_core.manifest import Check
 from vlmfarm_core.spec import PER_CHANNEL, Quantization
 from vlmfarm_engine.graph_weights import Weight, graph_weights
 from vlmfarm_engine.runtime.graphs import LANGUAGE_GRAPH, core, model_graphs
-from vlmfarm_engine.verify.verdict import conclude
+from vlmfarm_engine.verify.findings import conclude
 
 Weights = dict[str, list[Weight]]
 """By the name of their graph's file."""

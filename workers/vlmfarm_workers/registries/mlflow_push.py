@@ -81,6 +81,7 @@ def _tags(model: PublishedModel) -> list[dict[str, str]]:
         "vlmfarm.family": lineage.source.family,
         "vlmfarm.recipe": lineage.recipe.model_dump_json(),
         "vlmfarm.calibration": lineage.calibration and lineage.calibration.digest,
+        "vlmfarm.verdict": model.quality.verdict,
         "vlmfarm.kl": model.quality.kl,
         "vlmfarm.top1": model.quality.top1,
         "vlmfarm.size": model.size,

@@ -13,7 +13,7 @@ _MOST = 1e3
 _PIVOT_POWER, _SIZE_POWER, _MOST_REFINED = 0.25, 0.45, 4.0
 
 
-def channel_scales(weights: Sequence[Tensor], input_energy: Tensor, carriers: Tensor) -> Tensor:
+def channel_scales(weights: Sequence[Tensor], input_energy: Tensor, carriers: Tensor | None = None) -> Tensor:
     """For layers in which a few inputs, or their weights, dwarf the rest. Columns with one carrier get one scale.
 
     Columns are brought to one size, so that none sets its group's range or drowns in it. Then those that add most to
@@ -25,7 +25,9 @@ def channel_scales(weights: Sequence[Tensor], input_energy: Tensor, carriers: Te
     return (ideal / ideal.clamp(1 / _TOLERATED, _TOLERATED)).clamp(1 / _MOST, _MOST).float()
 
 
-def refining_scales(weights: Sequence[Tensor], scales: Tensor, pivots: Tensor, carriers: Tensor) -> Tensor:
+def refining_scales(
+    weights: Sequence[Tensor], scales: Tensor, pivots: Tensor, carriers: Tensor | None = None
+) -> Tensor:
     """Further factors for columns that have `scales`, once the Hessian is factorised.
 
     A column's pivot is what its rounding error costs after feedback. Raising the column lowers that cost, and widens
@@ -41,9 +43,11 @@ def _column_sizes(weights: Sequence[Tensor]) -> Tensor:
     return _floored(rows.square().mean(0).sqrt(), 1 / _MOST)
 
 
-def _shared(scales: Tensor, carriers: Tensor) -> Tensor:
+def _shared(scales: Tensor, carriers: Tensor | None = None) -> Tensor:
     """The geometric mean over each carrier's columns, with the median at 1."""
-    logs = torch.zeros_like(scales).scatter_reduce(0, carriers, scales.log(), "mean", include_self=False)[carriers]
+    logs = scales.log()
+    if carriers is not None:
+        logs = torch.zeros_like(logs).scatter_reduce(0, carriers, logs, "mean", include_self=False)[carriers]
     return (logs - logs.median()).exp()
 
 

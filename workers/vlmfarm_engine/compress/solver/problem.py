@@ -7,15 +7,46 @@ import torch
 from torch import Tensor
 
 from vlmfarm_engine.compress.solver.channels import channel_scales, refining_scales
-from vlmfarm_engine.compress.solver.moments import Moments
+from vlmfarm_engine.compress.solver.moments import Moments, Tokens
 from vlmfarm_engine.compress.solver.quantized import Grid, Quantized, pack
+from vlmfarm_engine.compress.solver.regularization import Regularization, Trial, choose_regularization
 from vlmfarm_engine.compress.solver.rounding import round_with_feedback
 from vlmfarm_engine.products import product
 
-_DAMPING = 0.35
+_RIDGE = 0.35
 _SLICE = 2**24
 """Weights solved at a time. Rows are independent, so this bounds memory and changes nothing else."""
-_ENERGY_ROWS = 64
+_SAMPLED_ROWS = 64
+
+
+def regularize(
+    moments: Moments,
+    held_out: Sequence[Tokens],
+    weights: Sequence[Tensor],
+    grids: Sequence[Grid],
+    carriers: Tensor | None = None,
+) -> Regularization:
+    """For the readers of one input or, with `carriers`, for a writer.
+
+    `held_out` has the tokens of each held-out sample, none of which may be in `moments`.
+    """
+    hessian, scales, order, ridge = _arranged_hessian(moments.gram / moments.tokens, moments.tokens, weights, carriers)
+    rows = [slice(None, None, max(1, len(weight) * len(weights) // _SAMPLED_ROWS)) for weight in weights]
+    sampled = [weight[own].float() for weight, own in zip(weights, rows, strict=True)]
+    original = torch.cat(sampled).T
+    roots = torch.cat([tokens.weights for tokens in held_out]).sqrt()[:, None]
+    inputs = torch.cat([tokens.inputs for tokens in held_out]) * roots
+    targets = torch.cat([tokens.targets for tokens in held_out]) * roots
+    if carriers is None:
+        gradient, residuals = moments.cross @ original, targets @ original
+    else:
+        gradient = moments.cross[:, rows[0]] - moments.gram @ original
+        residuals = targets[:, rows[0]] - inputs @ original
+    noise = torch.cat([_rounding_noise(weight * scales, grid) for weight, grid in zip(sampled, grids, strict=True)])
+    gradient = (gradient / (moments.tokens * scales[:, None]))[order]
+    lengths = [len(tokens.weights) for tokens in held_out]
+    trial = Trial(hessian, ridge, gradient, noise.T[order], (inputs / scales)[:, order], residuals, lengths)
+    return choose_regularization(trial)
 
 
 class Problem:
@@ -25,27 +56,25 @@ class Problem:
     """
 
     def __init__(
-        self, moments: Moments, weights: Sequence[Tensor], carriers: Tensor | None = None, beams: int = 1
+        self,
+        moments: Moments,
+        weights: Sequence[Tensor],
+        regularization: Regularization,
+        carriers: Tensor | None = None,
+        beams: int = 1,
     ) -> None:
-        self._beams = beams
-        gram = moments.take_gram().div_(moments.tokens)
-        width = len(gram)
-        carriers = torch.arange(width) if carriers is None else carriers
-        self.scales = channel_scales(weights, gram.diagonal(), carriers)
-        energy = gram.div_(self.scales).div_(self.scales[:, None]).diagonal().clone()
-        # The fewer tokens there are to an input, the less the Hessian can be trusted. Any Hessian becomes definite.
-        typical = float(energy.median()) or float(energy.mean()) or 1.0
-        damping = _DAMPING * math.sqrt(width / moments.tokens) * (energy + typical)
-        gram.diagonal().add_(damping)
-        self._order = energy.argsort(stable=True)
-        gram = gram[self._order]
-        gram = gram.index_select(1, self._order)
-        self._factor = torch.linalg.cholesky(gram.T).T.contiguous()
+        self._beams, self._fit_strength = beams, regularization.fit_strength
+        hessian, self.scales, self._order, ridge = _arranged_hessian(
+            moments.take_gram().div_(moments.tokens), moments.tokens, weights, carriers
+        )
+        damping = regularization.damping * ridge
+        hessian.diagonal().add_(damping)
+        self._factor = torch.linalg.cholesky(hessian.T).T.contiguous()
         # Scaling an input scales its column of the factor, so nothing is factorised again.
         refined = refining_scales(weights, self.scales, self._factor.diagonal()[self._order.argsort()], carriers)
         self._factor /= refined[self._order]
         self.scales *= refined
-        self._damping = (damping / refined.square())[self._order, None]
+        self._damping = (damping / refined[self._order].square())[:, None]
         self._cross = moments.cross[self._order].div_(moments.tokens * self.scales[self._order, None])
 
     def solve_readers(self, weights: Sequence[Tensor], grids: Sequence[Grid]) -> list[Quantized]:
@@ -69,14 +98,14 @@ class Problem:
         return result.contiguous()
 
     def _solve(self, weight: Tensor, grid: Grid, fit: Callable[[Tensor, slice], Tensor]) -> Quantized:
-        step = max(1, _SLICE // weight.shape[1])
-        slices = [slice(start, start + step) for start in range(0, len(weight), step)]
-        parts = [
-            round_with_feedback(fit(self._arranged(weight[rows]), rows), self._factor, self._order, grid, self._beams)
-            for rows in slices
-        ]
+        step, parts = max(1, _SLICE // weight.shape[1]), []
+        for start in range(0, len(weight), step):
+            rows = slice(start, start + step)
+            target = self._arranged(weight[rows])
+            target.lerp_(fit(target, rows), self._fit_strength)
+            parts.append(round_with_feedback(target, self._factor, self._order, grid, self._beams))
         codes, scales, zero_points, losses = (torch.cat(part) for part in zip(*parts, strict=True))
-        outputs = self._factor @ self._arranged(weight[:: max(1, len(weight) // _ENERGY_ROWS)])
+        outputs = self._factor @ self._arranged(weight[:: max(1, len(weight) // _SAMPLED_ROWS)])
         return Quantized(
             packed=pack(codes, grid),
             scales=scales,
@@ -89,3 +118,24 @@ class Problem:
 
     def _arranged(self, weight: Tensor) -> Tensor:
         return (weight * self.scales).T.contiguous()[self._order]
+
+
+def _arranged_hessian(
+    hessian: Tensor, tokens: float, weights: Sequence[Tensor], carriers: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Uses up `hessian`. Gives it scaled and sorted, the channel scales, the order, and the ridge in that order."""
+    scales = channel_scales(weights, hessian.diagonal(), carriers)
+    energy = hessian.div_(scales).div_(scales[:, None]).diagonal().clone()
+    # Where the search for the damping starts: the fewer tokens there are to an input, the less the Hessian says.
+    typical = float(energy.median()) or float(energy.mean()) or 1.0
+    ridge = _RIDGE * math.sqrt(len(hessian) / tokens) * (energy + typical)
+    order = energy.argsort(stable=True)
+    torch.index_select(hessian[order], 1, order, out=hessian)
+    return hessian, scales, order, ridge[order]
+
+
+def _rounding_noise(weight: Tensor, grid: Grid) -> Tensor:
+    """Uniform within each group's step."""
+    groups = weight.view(len(weight), -1, grid.group_size or weight.shape[1])
+    steps = (groups.amax(-1, keepdim=True) - groups.amin(-1, keepdim=True)) / grid.top
+    return ((torch.rand(groups.shape, generator=torch.Generator().manual_seed(0)) - 0.5) * steps).flatten(1)

@@ -1,12 +1,9 @@
 """HunYuan-VL: pictures at their own size, and positions of three or four axes (XD-RoPE)."""
 
-import math
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from PIL.Image import Image
 from torch import Tensor
 from transformers import HunYuanVLImageProcessor, HunYuanVLProcessor, TokenizersBackend
 
@@ -47,14 +44,6 @@ class HunYuanVl(Family):
         bare = self.processor.image_token
         wrapped = self.processor.image_start_token + bare + self.processor.image_end_token
         return super().chat_prompt(content).replace(wrapped, bare).replace(bare, wrapped)
-
-    def budget_options(self, pictures: Sequence[Image], image_tokens: int) -> dict[str, Any]:
-        images = self.processor.image_processor
-        share = image_tokens // len(pictures)
-        cells = share - math.isqrt(share) - 2  # a token ends each row, and two enclose the picture
-        least, most = images.size["shortest_edge"], images.size["longest_edge"]
-        pixels = cells * (images.patch_size * images.merge_size) ** 2
-        return {"min_pixels": least, "max_pixels": max(least, min(most, pixels))}
 
     def positions(self, inputs: Inputs) -> Tensor:
         ids = inputs["input_ids"][0]

@@ -45,17 +45,14 @@ class MiniCpmV(AssembledFamily):
     def load_image_processor(self) -> Slicer:
         return Slicer(**self.read_json("preprocessor_config.json") | {"image_size": self.vision_config.image_size})
 
-    def process(self, text: str, pictures: list[Image], image_tokens: int | None) -> Inputs:
+    def process(self, text: str, pictures: list[Image], **options: Any) -> Inputs:
         """`pixel_values` is a list, since views differ in size."""
         slicer: Slicer = self.processor.image_processor
-        max_slices = slicer.max_slice_nums
-        if pictures and image_tokens is not None:
-            max_slices = min(max_slices, image_tokens // len(pictures) // self.queries - 1)
         room = PLACEHOLDER * self.queries
         prompt, *rest = text.split(self.markers[0])
         views = []
         for index, (picture, after) in enumerate(zip(pictures, rest, strict=True)):
-            overview, rows = slicer.cut(picture, max_slices)
+            overview, rows = slicer.cut(picture)
             views += [overview, *(view for row in rows for view in row)]
             if self.settings.get("use_image_id", True):
                 prompt += f"<image_id>{index}</image_id>"

@@ -28,22 +28,22 @@ class Slicer(BaseModel):
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump()
 
-    def cut(self, picture: Image, max_slices: int) -> tuple[Tensor, list[list[Tensor]]]:
+    def cut(self, picture: Image) -> tuple[Tensor, list[list[Tensor]]]:
         """The overview and the rows of slices, each normalised, [3, height, width]."""
         overview = self._pixels(picture, self._fit(*picture.size))
-        columns, rows = self.grid(*picture.size, max_slices)
+        columns, rows = self.grid(*picture.size)
         if columns * rows == 1:
             return overview, []
         width, height = self._fit(_parts(picture.width, columns), _parts(picture.height, rows))
         whole = self._pixels(picture, (width * columns, height * rows))
         return overview, [list(row.split(width, dim=2)) for row in whole.split(height, dim=1)]
 
-    def grid(self, width: int, height: int, max_slices: int) -> tuple[int, int]:
+    def grid(self, width: int, height: int) -> tuple[int, int]:
         """The columns and rows that are nearest to the picture's shape, among those with about the right area."""
-        wanted = min(math.ceil(width * height / self.scale_resolution**2), max_slices)
+        wanted = min(math.ceil(width * height / self.scale_resolution**2), self.max_slice_nums)
         if wanted <= 1:
             return 1, 1
-        counts = range(max(wanted - 1, 2), min(wanted + 1, max_slices) + 1)
+        counts = range(max(wanted - 1, 2), min(wanted + 1, self.max_slice_nums) + 1)
         grids = [(columns, n // columns) for n in counts for columns in range(1, n + 1) if n % columns == 0]
         return min(grids, key=lambda grid: abs(math.log(width / height) - math.log(grid[0] / grid[1])))
 

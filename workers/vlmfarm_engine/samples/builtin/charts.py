@@ -11,7 +11,7 @@ _LEFT, _TOP = 64, 84
 
 
 def draw_chart(topic: Topic, number: int, chance: random.Random) -> Image:
-    chart = Canvas(chance.randint(560, 640), chance.randint(400, 480), chance.choice(("white", "white", "#f6f7f9")))
+    chart = Canvas(chance.randint(800, 880), chance.randint(360, 400), chance.choice(("white", "white", "#f6f7f9")))
     chart.write(chart.width / 2, 28, f"{topic.title}: {topic.measure}", 22, anchor="mm")
     items = chance.sample(topic.items, chance.randint(3, 5))
     (_bars, _lines, _pie)[number % 3](chart, list(zip(items, chance.sample(COLOURS, 5), strict=False)), chance)

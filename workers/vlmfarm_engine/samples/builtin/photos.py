@@ -1,16 +1,16 @@
 """Photos that ship inside scikit-image and scikit-learn. docs/samples.md credits each of them."""
 
 import random
-from importlib.util import find_spec
-from pathlib import Path
 
 from PIL import Image, ImageOps
+
+from vlmfarm_engine.samples.builtin.installed import installed_file
 
 _SKIMAGE, _SKLEARN = "skimage/data/", "sklearn/datasets/images/"
 # Those that reports show need no attribution. Everyday scenes come first, and twice.
 PHOTOS = {
     "calibration": (
-        *(_SKIMAGE + "astronaut.png", _SKIMAGE + "coffee.png", _SKLEARN + "china.jpg", _SKLEARN + "flower.jpg"),
+        *(_SKIMAGE + "coffee.png", _SKLEARN + "china.jpg", _SKIMAGE + "astronaut.png", _SKLEARN + "flower.jpg"),
         *(_SKIMAGE + "coins.png", _SKIMAGE + "hubble_deep_field.jpg", _SKIMAGE + "ihc.png"),
         *(_SKLEARN + "china.jpg", _SKIMAGE + "astronaut.png", _SKIMAGE + "coffee.png", _SKIMAGE + "brick.png"),
     ),
@@ -22,14 +22,13 @@ PHOTOS = {
         _SKIMAGE + name for name in ("clock_motion.png", "horse.png", "text.png", "cell.png", "gravel.png")
     ),
 }
-_LONGEST_SIDE = 640
 
 
 def crop_photo(purpose: str, number: int, chance: random.Random) -> Image.Image:
     """A photo is whole the first time, and another part of it after that."""
     photos = PHOTOS[purpose]
     name = photos[number % len(photos)]
-    with Image.open(_locate(name)) as file:
+    with Image.open(installed_file(name)) as file:
         photo = file.convert("RGB")
     if name in photos[:number]:
         width, height = (round(side * chance.uniform(0.5, 0.9)) for side in photo.size)
@@ -37,14 +36,4 @@ def crop_photo(purpose: str, number: int, chance: random.Random) -> Image.Image:
         photo = photo.crop((left, top, left + width, top + height))
         if chance.random() < 0.5:
             photo = ImageOps.mirror(photo)
-    photo.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     return photo
-
-
-def _locate(name: str) -> Path:
-    """Without importing the package, which is slow."""
-    package, _, inner = name.partition("/")
-    spec = find_spec(package)
-    if spec is None or spec.origin is None:
-        raise ModuleNotFoundError(f"The built-in photos need {package}.", name=package)
-    return Path(spec.origin).parent / inner

@@ -34,7 +34,14 @@ _QUESTIONS = {
         "List every number and date on the page, and say what each refers to.",
         "Convert this page to Markdown.",
         "What is the heading?",
+        "Give the facts on this page as a JSON object.",
+        "",
         "Explain the main points of this page in simple words.",
+    ),
+    "foreign page": (
+        "Transcribe this page in its own language.",
+        "Translate this page into English.",
+        "Which language is this, and what does the page say?",
     ),
     "chart": (
         "Describe this chart in detail and explain what it shows.",

@@ -23,10 +23,10 @@ def draw_screen(topic: Topic, number: int, chance: random.Random) -> Image:
 
 
 def _shop(topic: Topic, accent: str, chance: random.Random) -> Canvas:
-    screen = _window(640, chance.randint(420, 460), topic.title, accent, chance)
-    screen.write(620, 28, "Home    Shop    Help    Sign in", 15, "white", "rm")
-    screen.paragraph(24, 76, 592, chance.choice(topic.sentences), 20)
-    for index, item in enumerate(chance.sample(topic.items, 3)):
+    screen = _window(840, 420, topic.title, accent, chance)
+    screen.write(820, 28, "Home    Shop    Help    Sign in", 15, "white", "rm")
+    screen.paragraph(24, 76, 792, chance.choice(topic.sentences), 20)
+    for index, item in enumerate(chance.sample(topic.items, 4)):
         x = 24 + index * 202
         screen.draw.rounded_rectangle((x, 150, x + 186, 396), 8, outline=FAINT, width=2)
         screen.draw.regular_polygon((x + 93, 215, 48), chance.randint(3, 8), fill=chance.choice(COLOURS))

@@ -14,6 +14,8 @@ export function resultCard(job) {
     h(
       "div",
       { class: "figures" },
+      quality.verdict && figure("Verdict", quality.verdict, quality.dataset === "builtin" ? "on built-in samples" : "on your samples"),
+      quality.accuracy && figure("Accuracy", percent(quality.accuracy.bundle, 1), `the float model's is ${percent(quality.accuracy.float_model, 1)}`),
       figure("Size", bytes(size), `from ${bytes(source.weights_size)} of weights`),
       figure("KL from the float model", number(quality.kl), `± ${number(quality.kl_error, 2)} nats per token`),
       figure("Top-1 agreement", percent(quality.top1, 1), `on ${quality.samples} unseen samples`),

@@ -12,7 +12,7 @@ _NAMED_PROBLEMS = 5
 
 
 @dataclass
-class Verdict:
+class Findings:
     checks: list[Check] = field(default_factory=list)
     repairable: bool = False
     """The files are sound and the answers are not good enough, so more bits may help."""
