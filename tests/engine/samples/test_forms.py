@@ -130,7 +130,7 @@ def test_textvqa_downloads_only_the_validation_shards_that_it_needs(tmp_path, mo
     shards = ["test-00000-of-00004", "train-00000-of-00020", "validation-00000-of-00003", "validation-00001-of-00003"]
     with local_hub(monkeypatch, tmp_path / "user-cache") as hub:
         hub.publish("lmms-lab/textvqa", {f"data/{shard}.parquet": as_parquet(rows) for shard in shards})
-        selection = select(tmp_path, "textvqa", 2, source_roots=[])
+        selection = inputs.select(tmp_path, "textvqa", 2, source_roots=[])
     assert content(selection.calibration) == [[A, "Q0"], [B, "Q1"]]
     assert selection.verification[0].question == "Q2"
     assert hub.downloads == ["data/validation-00000-of-00003.parquet"]

@@ -76,7 +76,7 @@ def jobs(tmp_path, monkeypatch):
 
 
 def assert_repaired(manifest, symptom):
-    assert symptom in manifest.repairs[0].cause
+    assert re.search(symptom, manifest.repairs[0].cause)
     assert FRAGILE_LAYER in manifest.repairs[-1].layers
     assert all(check.passed for check in manifest.checks)
 
@@ -107,7 +107,8 @@ def test_a_loop_on_long_prompts_only_is_repaired(jobs, family):
 
     manifest = jobs.run(family)
 
-    assert_repaired(manifest, "the answer repeats itself")
+    # Where the float model loops too, in its own words, the fault is that these are not its words.
+    assert_repaired(manifest, "the answer (repeats itself|is far from what the float model would say)")
     assert manifest.repairs[0].cause.count("on a prompt of") == manifest.repairs[0].cause.count("on a prompt of 9") == 2
 
 

@@ -72,9 +72,8 @@ def judge_ending(float_reply: Reply, reply: Reply, float_logits: Tensor | None, 
         would_end = float_logits.argmax(-1).numpy()[:, None] == np.array(list(end_tokens))
         turning_points = would_end.any(1)
         turning_points[list(loop[:_LOOP_TOKENS])] = True  # What counts in a loop is the way in.
-        is_forced = bool(
-            (regret[turning_points] > _NEAR_TIE_NATS).any() or (surprises(float_logits, reply, end_tokens) > 1).any()
-        )
+        missed_the_end = float_reply.ended and (regret[turning_points] > _NEAR_TIE_NATS).any()
+        is_forced = bool(missed_the_end or (surprises(float_logits, reply, end_tokens) > 1).any())
     return Ending(runs_away(float_reply), runs_away(reply), symptom, is_forced)
 
 
