@@ -12,7 +12,6 @@ import vlmfarm
 from tests.support.bundles import copy_of_bundle, multiply_scales
 from tests.support.checkpoints import checkpoint
 from tests.support.inputs import encoded, json_lines, refusal, write_files
-from tests.support.jobs import changed_checkpoint
 from tests.support.oracles import Blotches
 from vlmfarm_engine.export import export_float
 from vlmfarm_engine.families import open_family
@@ -33,9 +32,11 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def model(folder):
-    """Its answers end after a few words."""
-    end = open_family(checkpoint(FAMILY)).tokenizer.eos_token_id
-    return changed_checkpoint(FAMILY, folder / "model", lambda find: find("lm_head.weight")[0][end].mul_(2.5))
+    """Many of its tokens end an answer, so its answers have a few words."""
+    model = shutil.copytree(checkpoint(FAMILY), folder / "model")
+    tokenizer = open_family(model).tokenizer
+    ends = [tokenizer.eos_token_id, *range(100, len(tokenizer), 7)]
+    return write_files(model, {"generation_config.json": {"eos_token_id": ends}})
 
 
 @pytest.fixture(scope="module")
