@@ -12,7 +12,7 @@ from vlmfarm_engine.families import supported_config
 from vlmfarm_engine.fetch import resolve_model
 from vlmfarm_engine.fingerprint import fingerprint
 from vlmfarm_engine.forecast import Sizes, forecast
-from vlmfarm_engine.hardware import engine_threads
+from vlmfarm_engine.hardware import engine_threads, multiplies_in_bf16
 from vlmfarm_engine.output import check_out_dir, copy_bundle
 from vlmfarm_engine.process import keep_freed_memory, quick_imports
 from vlmfarm_engine.samples import select_samples
@@ -28,7 +28,8 @@ def run(request: EngineRequest, listener: Listener) -> Manifest:
     with machine_failures_named(), Cache(request.cache_dir, request.cache_limit) as cache:
         tracker.enter("fetch", "Finding the model and the samples")
         model = resolve_model(request, cache)
-        expected = forecast(Sizes.of(supported_config(model.configs()), model.weights_size), request.spec.quantization)
+        sizes = Sizes.of(supported_config(model.configs()), model.weights_size)
+        expected = forecast(sizes, request.spec.quantization, multiplies_in_bf16())
         tracker.expect(expected.seconds)
         selection = select_samples(request, cache, card_prompts(model.configs()))
         for notice in selection.notices:

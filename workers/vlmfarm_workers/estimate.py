@@ -30,11 +30,13 @@ def estimate_from_config(spec: CompressionSpec, summary: ModelSummary, downloade
     if recipe.method == "nncf":
         memory += 2.5 * parameters
     export = max(summary.weights_size, 2 * parameters)
-    activations = 8192 * min(width, 16384) * recipe.num_samples
+    expected = forecast(sizes, recipe)
+    # In float32: the embeddings, the solver's two streams, and the inputs of the widest projection.
+    activations = 4 * expected.tokens * min(3 * width + sizes.mlp, 2**16)
     # The compressed model is there three times over: as progress, in the cache and in the bundle.
     disk = downloaded * summary.weights_size + export + 2 * parameters + 4 * statistics + activations
 
-    seconds = sum(forecast(sizes, recipe).seconds.values())
+    seconds = sum(expected.seconds.values())
     return Estimate(memory=int(memory), disk=int(disk), seconds=round(seconds), cores=CORES, parameters=parameters)
 
 

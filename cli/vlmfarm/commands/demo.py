@@ -26,7 +26,7 @@ def demo(
     source: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")] = MODEL,
     data_dir: DataDir = None,
 ) -> None:
-    """Start a farm, compress one model on it, and try the bundle."""
+    """Start a farm, compress one model on it, and try the bundle. Without flags, the method is `fast`."""
     require_extra("worker")
     from vlmfarm import local
     from vlmfarm.private_farm import private_farm
@@ -38,6 +38,7 @@ def demo(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     data_dir = load_settings(data_dir=data_dir).data_dir
     model = options.pop("model", source)
+    options = options or {"method": "fast"}  # `auto` can take over ten minutes on two cores without bf16.
     with private_farm(data_dir) as client:
         err.print(f"Sending {printable(model)} through the API at {client.url}, its queue and a worker.")
         if shortage := client.estimate(model, **options).waiting:

@@ -26,7 +26,7 @@ from vlmfarm_engine.runtime.graphs import LANGUAGE_GRAPH
 from vlmfarm_engine.runtime.paged_runner import PagedRunner
 from vlmfarm_engine.runtime.serving import Reply
 from vlmfarm_engine.sample import Sample
-from vlmfarm_engine.verify import cases, gate
+from vlmfarm_engine.verify import cases, gate, scale
 from vlmfarm_engine.verify.budget import Budget
 
 VISION_GRAPH = "openvino_vision_embeddings_model.xml"
@@ -158,6 +158,17 @@ def test_samples_are_scored_until_the_interval_decides_the_target(bundle):
     assert f"KL is {far.quality.kl:.3g}" in far.cause
     assert near.quality.samples > 8
     assert near.quality.samples == 20 or abs(near.quality.kl - far.quality.kl) >= near.quality.kl_error
+
+
+def test_only_fast_leaves_a_bundle_between_good_and_fair_after_one_round(bundle, monkeypatch):
+    def quality(method):
+        verifier = verifier_of(float_export("smolvlm"), builtin_checks(12), quantization={"method": method})
+        return verifier.run(bundle).quality
+
+    monkeypatch.setattr(scale, "_KL", (quality("fast").kl, 1))
+
+    fast, best = quality("fast"), quality("best")
+    assert (fast.samples, fast.decided, best.samples) == (8, False, 12)
 
 
 @pytest.mark.parametrize("start", [0, 200])

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -23,8 +24,6 @@ from vlmfarm_engine.verify.scale import Demands, grade, verdict_range
 
 # A round has at least this many samples, and up to twice as many if their prompts are short.
 ROUND_SAMPLES, _ROUND_TOKENS = 4, 3000
-# Telling good from fair changes no job's outcome, so it gets no more than this many prompt tokens.
-_FINE_GRADING_TOKENS = 7000
 _ROWS_AT_ONCE = 64
 
 
@@ -48,7 +47,10 @@ class Measurement:
 
 
 class QualityMeter:
-    """Scores samples in rounds, until the intervals decide the verdict and the demands, or the samples run out."""
+    """Scores samples in rounds, until the intervals decide the verdict and the demands, or the samples run out.
+
+    After `grading_tokens` prompt tokens, only undecided demands get further rounds.
+    """
 
     def __init__(
         self,
@@ -58,7 +60,9 @@ class QualityMeter:
         demands: Demands,
         notice: Callable[[str], None] = lambda message: None,
         round_samples: int = ROUND_SAMPLES,
+        grading_tokens: float = math.inf,
     ) -> None:
+        self._grading_tokens = grading_tokens
         self._float, self._dataset, self._demands, self._round_samples = float_answers, dataset, demands, round_samples
         labels = [sample.labels[0] for sample in samples if sample.labels]
         self._metric = choose_metric(labels, demands.target.metric) if labels else None
@@ -77,7 +81,7 @@ class QualityMeter:
             scored += self._score(runner, samples)
             prompt_tokens += tokens
             measurement = self._summarise(scored, runner.decoder.precision)
-            is_graded = measurement.quality.decided or prompt_tokens >= _FINE_GRADING_TOKENS
+            is_graded = measurement.quality.decided or prompt_tokens >= self._grading_tokens
             if measurement.runaways or (is_graded and self._demands.are_decided(measurement.quality)):
                 break
         return measurement

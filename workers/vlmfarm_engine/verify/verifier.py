@@ -9,6 +9,7 @@ import torch
 from vlmfarm_core.manifest import Check
 from vlmfarm_core.spec import CompressionSpec
 from vlmfarm_engine.cache import Cache
+from vlmfarm_engine.calibrate.effort import effort_of
 from vlmfarm_engine.families import open_family
 from vlmfarm_engine.families.base import Family
 from vlmfarm_engine.page import converted_decoder
@@ -87,8 +88,9 @@ class Verifier:
 
     def _meter_of(self, samples: list[Sample]) -> QualityMeter:
         round_samples = ROUND_SAMPLES // 2 if self._budget.frugal else ROUND_SAMPLES
-        dataset = self._selection.verification_name
-        return QualityMeter(self._float, samples, dataset, self.demands, self._tracker.notice, round_samples)
+        dataset, notice = self._selection.verification_name, self._tracker.notice
+        grading_tokens = effort_of(self._spec.quantization).grading_tokens
+        return QualityMeter(self._float, samples, dataset, self.demands, notice, round_samples, grading_tokens)
 
     @cached_property
     def _tuning_meter(self) -> QualityMeter:
