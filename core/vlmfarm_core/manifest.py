@@ -1,6 +1,8 @@
 """manifest.json: the record of a bundle."""
 
-from typing import Literal
+import hashlib
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
@@ -111,7 +113,8 @@ class RuntimeFigures(BaseModel):
     first_token_seconds: float = Field(description="From the request, so with the processor and the vision tower.")
     tokens_per_second: float | None = Field(description="Of one request alone. Null if no answer had two tokens.")
     batch_tokens_per_second: float | None = Field(None, description="Of 8 requests at once, on the paged graph.")
-    memory: int = Field(description="Resident bytes, mapped weights included.")
+    memory: int = Field(description="The most resident bytes, mapped weights included.")
+    photo_megapixels: int | None = Field(None, description="Of a large photo that it also served within `memory`.")
 
 
 class Example(BaseModel):
@@ -130,10 +133,25 @@ class Evaluation(BaseModel):
     notices: list[str]
 
 
+class Names(BaseModel):
+    """What a request calls its model and its samples. Requests that share a result by content may differ in these."""
+
+    model: str
+    dataset: str
+    quality_dataset: str | None
+
+    @classmethod
+    def of(cls, spec: Mapping[str, Any]) -> Self:
+        """From a request's body, which may be one that a later version has checked."""
+        dataset, quality_dataset = (spec.get(section, {}).get("dataset") for section in ("quantization", "quality"))
+        return cls(model=spec["model"], dataset=dataset or "builtin", quality_dataset=quality_dataset)
+
+
 class Manifest(BaseModel):
     format_version: Literal[1] = 1
     source: Source
     recipe: Quantization
+    max_pixels: int | None = Field(None, description="The most that the processor gives a picture, if that can be set.")
     calibration: Calibration | None
     quality: Quality
     layers: list[Layer]
@@ -150,3 +168,20 @@ class Manifest(BaseModel):
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
+
+    def renamed(self, names: Names) -> Self:
+        """The same result, as the request with these names would have recorded it."""
+        renamed = self.model_copy(deep=True)
+        renamed.source.model, renamed.recipe.dataset = names.model, names.dataset
+        if renamed.calibration and renamed.calibration.dataset != "builtin":
+            renamed.calibration.dataset = names.dataset
+        if renamed.quality.dataset not in (None, "builtin"):
+            renamed.quality.dataset = names.quality_dataset or names.dataset
+        return renamed
+
+
+def stored_files(manifest_text: str) -> list[BundleFile]:
+    """Every file of a bundle, its manifest last."""
+    content = manifest_text.encode()
+    itself = BundleFile(path=MANIFEST_NAME, size=len(content), sha256=hashlib.sha256(content).hexdigest())
+    return [*Manifest.model_validate_json(content).files, itself]

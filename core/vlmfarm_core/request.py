@@ -19,4 +19,4 @@ class EngineRequest(Strict):
     uploads_url: str | None = None
     """The folder or s3:// prefix that holds uploaded sample sets."""
     source_roots: list[str] | None = None
-    """The folders and s3:// prefixes that the job may read. None allows whatever the process can read."""
+    """The folders and s3:// prefixes that the job may read, less any after `!`. None allows all."""

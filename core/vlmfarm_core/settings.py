@@ -72,6 +72,11 @@ class Settings(RegistrySettings, BaseSettings):
     def scratch_dir(self) -> Path:
         return self.data_dir / "scratch"
 
+    @property
+    def uploads_dir(self) -> Path:
+        """Holds an upload while it arrives."""
+        return self.data_dir / "uploads"
+
 
 def load_settings(**overrides: Any) -> Settings:
     """The environment's settings, under any override that is not None. A bad value is an error that names it."""

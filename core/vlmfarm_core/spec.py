@@ -128,6 +128,9 @@ class CompressionSpec(Strict):
     processor: str | None = Field(None, min_length=1, max_length=1024)
     tokenizer: str | None = Field(None, min_length=1, max_length=1024)
     trust_remote_code: bool = False
+    max_pixels: int | None = Field(
+        None, ge=1, le=10**9, description="The most pixels that the bundle's processor gives a picture."
+    )
     quantization: Quantization = Field(default_factory=Quantization)
     quality: QualityTarget = Field(default_factory=QualityTarget)
 

@@ -1,4 +1,5 @@
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -57,7 +58,7 @@ def test_the_files_land_directly_in_the_folder_and_are_not_fetched_twice(client,
     manifest = client.pull(job, tmp_path, on_bytes=lambda done, total: heard.append((done, total)))
 
     assert contents(tmp_path) == bundle
-    assert not (tmp_path / download.STAGING).exists()
+    assert not (tmp_path / download.PULL_STAGING).exists()
     assert manifest.size == 10 * PART + 7
     assert heard == sorted(heard)
     assert heard[-1] == (sum(map(len, bundle.values())),) * 2
@@ -67,7 +68,7 @@ def test_the_files_land_directly_in_the_folder_and_are_not_fetched_twice(client,
 
 def test_an_interrupted_pull_shows_no_file_and_goes_on_where_it_stopped(client, relay, job, bundle, tmp_path):
     interrupt(client, relay, job, tmp_path)
-    assert [path.name for path in tmp_path.iterdir()] == [download.STAGING]
+    assert [path.name for path in tmp_path.iterdir()] == [download.PULL_STAGING]
 
     client.pull(job, tmp_path)
 
@@ -78,7 +79,7 @@ def test_an_interrupted_pull_shows_no_file_and_goes_on_where_it_stopped(client, 
 @pytest.mark.parametrize("damage", [flipped, lambda body: body * 2], ids=["flipped", "too long"])
 def test_a_damaged_partial_file_is_fetched_afresh(client, relay, job, bundle, tmp_path, damage):
     interrupt(client, relay, job, tmp_path)
-    for path in (tmp_path / download.STAGING).iterdir():
+    for path in (tmp_path / download.PULL_STAGING).iterdir():
         path.write_bytes(damage(path.read_bytes()))
 
     client.pull(job, tmp_path)
@@ -100,7 +101,7 @@ def test_a_damaged_stored_file_is_named_and_nothing_lands(client, relay, job, tm
 
     with pytest.raises(VlmfarmError, match=f"checksum of {WEIGHTS}"):
         client.pull(job, tmp_path)
-    assert [path.name for path in tmp_path.iterdir()] == [download.STAGING]
+    assert [path.name for path in tmp_path.iterdir()] == [download.PULL_STAGING]
 
 
 def test_pulling_again_repairs_the_bundle(client, job, bundle, tmp_path):
@@ -154,3 +155,9 @@ def test_s3_is_read_directly_without_the_token_or_else_through_the_api(tmp_path,
                 client.pull(job, tmp_path / "relayed")
                 assert starts(api) == [0, PART, 2 * PART]
     assert contents(tmp_path / "direct") == contents(tmp_path / "relayed") == expected
+
+
+def test_pulls_into_one_folder_at_once_all_leave_it_whole(client, job, bundle, tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: client.pull(job, tmp_path / "out"), range(4)))
+    assert contents(tmp_path / "out") == bundle

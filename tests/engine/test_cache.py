@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from tests.support.inputs import flip_bit
 from vlmfarm_engine.cache import Cache, content_key
 
 
@@ -70,16 +71,11 @@ def test_a_failed_build_leaves_nothing(tmp_path):
     assert not list(tmp_path.rglob("data"))
 
 
-def test_a_kill_keeps_the_workspace_and_loses_the_unfinished_build(tmp_path):
-    code = (
-        "(cache.workspace('kind', 'run') / 'layer').write_text('1');"
-        "cache.entry('kind', 'key', lambda folder: ((folder / 'data').write_text('half'), pause()))"
-    )
-    with start(tmp_path, code) as other:
+def test_a_killed_build_is_removed(tmp_path):
+    with start(tmp_path, "cache.entry('kind', 'key', lambda f: ((f / 'data').write_text('half'), pause()))") as other:
         other.kill()
-    with Cache(tmp_path, 100) as cache:
+    with Cache(tmp_path, 100):
         assert not list(tmp_path.rglob("data"))
-        assert (cache.workspace("kind", "run") / "layer").read_text() == "1"
 
 
 def test_the_entry_used_longest_ago_goes_first(tmp_path):
@@ -102,16 +98,22 @@ def test_what_a_live_process_holds_is_never_evicted(tmp_path):
         assert not list(tmp_path.rglob("data"))
 
 
-def test_workspaces_count_against_the_limit(tmp_path):
-    with Cache(tmp_path, 50) as cache:
-        writes(100)(cache.workspace("kind", "run"))
-    assert kept(tmp_path, "run") == []
-
-
-def test_an_entry_that_was_cut_short_is_built_again(tmp_path):
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda folder: flip_bit(folder / "data", 50),
+        lambda folder: (folder / "data").write_bytes(b""),
+        lambda folder: (folder / "data").unlink(),
+        lambda folder: (folder / "data").rename(folder / "other"),
+        lambda folder: (folder / "extra").touch(),
+        lambda folder: flip_bit(folder.with_name("record"), 0),
+    ],
+)
+def test_an_entry_that_has_changed_is_built_again(tmp_path, damage):
     with Cache(tmp_path, 1000) as cache:
-        (cache.entry("kind", "key", writes(100)) / "data").write_bytes(b"")
-        assert (cache.entry("kind", "key", writes(100)) / "data").stat().st_size == 100
+        damage(cache.entry("kind", "key", writes(100)))
+        assert cache.find("kind", "key") is None
+        assert [path.read_bytes() for path in cache.entry("kind", "key", writes(100)).iterdir()] == [bytes(100)]
 
 
 def test_many_entries_take_no_descriptors_and_few_scans(tmp_path, monkeypatch):

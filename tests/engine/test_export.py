@@ -5,12 +5,10 @@ import shutil
 import tempfile
 from pathlib import Path
 
-import openvino_genai
 import psutil
 import pytest
 import torch
 from optimum.exporters.openvino import main_export, model_configs
-from optimum.exporters.openvino.utils import COMPLEX_CHAT_TEMPLATES
 from optimum.intel import OVModelForVisualCausalLM
 from safetensors.torch import save_file
 from transformers import AutoModelForImageTextToText
@@ -166,18 +164,6 @@ def test_the_export_has_what_a_runtime_needs_and_uses_no_temporary_folder(llava,
         *("tokenizer.json", "chat_template.jinja", "LICENSE.txt"),
     }
     assert json.loads((out / "generation_config.json").read_text()) == {"eos_token_id": 2}
-
-
-@pytest.mark.parametrize("template", [text for text in COMPLEX_CHAT_TEMPLATES if "{{ '<image>\n' }}" in text], ids=len)
-def test_genai_reads_llavas_published_templates_as_transformers_does(llava, tmp_path, template):
-    (llava / "chat_template.json").write_text(json.dumps({"chat_template": template}))
-    export_float(llava, tmp_path / "export")
-    tokenizer = openvino_genai.Tokenizer(tmp_path / "export")
-
-    text = tokenizer.apply_chat_template([{"role": "user", "content": "What is it?"}], add_generation_prompt=True)
-
-    expected = open_family(llava).encode(Sample(["What is it?"]))["input_ids"]
-    assert tokenizer.encode(text, add_special_tokens=False).input_ids.data.tolist() == expected.tolist()
 
 
 def test_a_tokenizer_that_does_not_convert_fails_the_export(llava, tmp_path, monkeypatch):

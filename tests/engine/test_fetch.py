@@ -4,15 +4,18 @@ import re
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from huggingface_hub import HfApi, constants
 
 from tests.support.hub import aim_client, local_hub
-from tests.support.inputs import engine_request, model_files, refusal, tensors, write_files, zipped
+from tests.support.inputs import engine_request, flip_bit, model_files, refusal, tensors, write_files, zipped
 from vlmfarm_engine.cache import Cache
+from vlmfarm_engine.families import PIXEL_LIMIT
 from vlmfarm_engine.fetch import resolve_model
 from vlmfarm_storage.objects import open_store
+from vlmfarm_storage.objects.s3 import S3Store
 from vlmfarm_storage.sources import read_config
 
 INDEX = "model.safetensors.index.json"
@@ -50,7 +53,7 @@ def hub(monkeypatch, tmp_path):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != PIXEL_LIMIT}
 
 
 def test_the_hub_gives_only_the_needed_files_and_the_weights_last(hub, resolve):
@@ -123,11 +126,77 @@ def test_an_s3_prefix_is_fetched_and_a_replaced_object_is_noticed(s3_url, resolv
     assert refusal(resolve, f"{s3_url}/none").code == refusal(resolve, "s3://no-bucket/m").code == "model_not_found"
 
 
-def test_a_folder_counts_by_content_and_its_weights_are_linked(tmp_path, resolve):
+def test_a_folder_counts_by_content(tmp_path, resolve):
     one, two = (write_files(tmp_path / name, model_files()) for name in ("one", "two"))
     assert resolve(one).revision == resolve(two).revision
-    for folder in (one, two):
-        assert (resolve(folder).checkpoint() / "model.safetensors").readlink() == folder / "model.safetensors"
+    assert resolve(one).checkpoint() == resolve(two).checkpoint()
+
+
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [("model.safetensors", tensors(2, side=600)), ("tokenizer.json", {"version": "other"})],
+    ids=["weights", "tokenizer"],
+)
+def test_what_is_read_is_what_was_hashed(tmp_path, resolve, name, other):
+    files = model_files({"model.safetensors": tensors(1, side=600)})
+    folder, untouched = (write_files(tmp_path / place, files) for place in ("m", "copy"))
+
+    model = resolve(folder)
+    write_files(folder, {name: other})
+    error = refusal(model.checkpoint)
+    assert (error.code, f"{name} changed while" in error.message) == ("storage_unavailable", True)
+
+    checkpoint = resolve(write_files(folder, files)).checkpoint()
+    write_files(folder, {name: other})
+    assert contents(checkpoint) == contents(resolve(untouched).checkpoint()) == files
+
+
+def test_an_object_that_is_replaced_only_during_its_download_is_not_cached(s3_url, resolve, monkeypatch):
+    store, get_file = open_store(s3_url), S3Store.get_file
+    for name, content in model_files().items():
+        store.put_bytes(name, content)
+    model = resolve(s3_url)
+    model.configs()
+
+    def while_replaced(self, key, target):
+        store.put_bytes(key, tensors(2))
+        try:
+            get_file(self, key, target)
+        finally:
+            store.put_bytes(key, tensors(1))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(S3Store, "get_file", while_replaced)
+        assert refusal(model.checkpoint).code == "storage_unavailable"
+    assert contents(model.checkpoint()) == model_files()
+
+
+def test_a_damaged_file_in_the_users_own_cache_is_downloaded(hub, resolve):
+    hub.publish("org/model", model_files())
+    flip_bit(Path(HfApi().snapshot_download("org/model"), "model.safetensors"))
+    hub.downloads.clear()
+    assert (contents(resolve("org/model").checkpoint()), hub.downloads) == (model_files(), ["model.safetensors"])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"adapter_config.json": {"peft_type": "LORA"}, "adapter_model.safetensors": tensors()},
+        {"adapter_config.json": {"peft_type": "LORA"}, "config.json": None, "model.safetensors": None},
+        {"adapter_model.bin": "weights"},
+    ],
+)
+def test_an_adapter_is_refused(tmp_path, resolve, changes):
+    error = refusal(resolve, write_files(tmp_path / "m", model_files(changes)))
+    assert (error.code, "PEFT adapter" in error.message) == ("unsupported_model", True)
+
+
+def test_a_tokenizer_past_the_limit_is_not_passed_over(tmp_path, resolve):
+    folder = write_files(tmp_path / "m", model_files({"results.json": "{}"}))
+    os.truncate(folder / "results.json", 2**29)
+    assert contents(resolve(folder).checkpoint()) == model_files()
+    os.truncate(folder / "tokenizer.json", 2**29)
+    assert re.search("tokenizer.json in .* is larger than the limit", refusal(resolve, folder).message)
 
 
 def test_large_files_are_hashed_once_and_a_restored_date_hides_no_change(tmp_path, resolve, monkeypatch):
@@ -170,6 +239,8 @@ def test_another_tokenizer_or_processor_replaces_all_of_the_models(tmp_path, res
     [
         ({"config.json": None}, "config.json in .* is missing"),
         ({"config.json": '{"a": '}, "config.json in .* is not valid JSON"),
+        ({"config.json": {"transformers_weights": "ema.safetensors"}}, "names other weights .* 'ema.safetensors'"),
+        ({"config.json": {"configuration_files": ["config.5.0.0.json"]}}, "names other configs"),
         ({"config.json": "[]"}, "config.json in .* JSON object"),
         ({"tokenizer.json": POINTER}, "tokenizer.json in .* LFS pointer"),
         ({"model.safetensors": None}, "has no weights"),

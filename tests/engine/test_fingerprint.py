@@ -34,6 +34,7 @@ def test_all_that_can_change_a_bundle_counts(of, tmp_path):
     recipes = [{"group_size": 64}, {"num_samples": 31}, {"method": "fast"}, {"dataset": own}, {"dataset": "contextual"}]
     prints = [
         of(),
+        of(max_pixels=10**6),
         of("other", {"model.safetensors": tensors(2)}),
         *(of(quantization=recipe) for recipe in recipes),
         *(of(quality=target) for target in ({"max_kl": 0.1}, {"dataset": own}, {"publish_samples": True})),
@@ -57,3 +58,8 @@ def test_labels_count(of, tmp_path):
         return of(quantization={"dataset": str(write_files(tmp_path / answer, {"rows.json": rows}))})
 
     assert labelled("yes") != labelled("no")
+
+
+def test_the_precision_of_the_solver_counts(of, monkeypatch):
+    prints = {monkeypatch.setenv("VLMFARM_BF16", choice) or of() for choice in "01"}
+    assert len(prints) == 2

@@ -1,17 +1,20 @@
 import hashlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import nncf
 import pytest
 
 from tests.support.checkpoints import build, checkpoint, float_export
-from tests.support.inputs import engine_request, refusal
+from tests.support.inputs import engine_request, flip_bit, refusal
 from tests.support.jobs import run_job, weights_of
 from vlmfarm_core.errors import ErrorCode
+from vlmfarm_core.files import file_sha256
 from vlmfarm_core.manifest import Manifest
 from vlmfarm_engine import pipeline
 from vlmfarm_engine.exporter import Exporter
@@ -82,6 +85,46 @@ def test_a_second_recipe_repeats_no_export_embedding_or_answer(folder, first, mo
 def test_the_same_request_again_does_no_work(folder, first, monkeypatch):
     forbid(monkeypatch, (Exporter, "__init__"))
     assert run_job(folder, checkpoint("llava"), group_size=32)[1] == first[1]
+
+
+def test_a_repeat_under_another_name_records_that_name(folder, first, monkeypatch, tmp_path):
+    forbid(monkeypatch, (Exporter, "__init__"))
+    copy = shutil.copytree(checkpoint("llava"), tmp_path / "elsewhere")
+
+    bundle, manifest = run_job(folder, copy, group_size=32)
+
+    assert (manifest.source.model, weights_of(manifest)) == (str(copy), weights_of(first[1]))
+    for name in ("manifest.json", "report.html", "README.md"):
+        assert "elsewhere" in (bundle / name).read_text()
+        assert checkpoint("llava").name not in (bundle / name).read_text()
+    assert (
+        (bundle / "report.html").read_text().count("<img") == (first[0] / "report.html").read_text().count("<img") > 0
+    )
+    assert all(file_sha256(bundle / file.path) == file.sha256 for file in manifest.files)
+
+
+def test_a_flipped_bit_in_every_cached_file_changes_no_weight(tmp_path):
+    _, sound = run_job(tmp_path, checkpoint("llava"), method="fast", progress_url=str(tmp_path / "shared"))
+    cached = [path for path in (tmp_path / "cache_dir/slots").glob("*/*/files/**/*") if not path.is_symlink()]
+    layers = [path for path in (tmp_path / "shared").iterdir() if not path.suffix]
+    assert {"bundles", "exports", "embeddings", "layers"} <= {part for path in cached for part in path.parts}
+    for path in filter(Path.is_file, cached + layers):
+        flip_bit(path)
+
+    bundle, again = run_job(tmp_path, checkpoint("llava"), method="fast", progress_url=str(tmp_path / "shared"))
+
+    assert weights_of(again) == weights_of(sound)
+    assert all(file_sha256(bundle / file.path) == file.sha256 for file in again.files)
+
+
+def test_no_repair_turns_layers_into_floats(folder):
+    error = refusal(run_job, folder, checkpoint("llava"), backup_precision="none", quality={"max_kl": 1e-3})
+    assert (error.code, "no backup precision" in error.message) == (ErrorCode.QUALITY_NOT_MET, True)
+
+
+def test_a_recipe_that_leaves_every_layer_in_float_is_refused(folder):
+    error = refusal(run_job, folder, checkpoint("llava"), backup_precision="none", ratio=1e-4)
+    assert "was left in float, so it is not int4" in error.message
 
 
 def test_bf16_products_give_as_good_a_model(folder, first, monkeypatch):

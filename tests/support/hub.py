@@ -66,7 +66,7 @@ class _Handler(BaseHTTPRequestHandler):
         if match[3] not in hub.repositories[match[1]]:
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
         commit, files = hub.repositories[match[1]][match[3]]
-        ids = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
+        ids = {name: hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest() for name, content in files.items()}
         if match[2] == "revision":
             return 200, {}, json.dumps({"id": match[1], "sha": commit}).encode()
         if match[2] == "tree":

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import random
 import tarfile
 import zipfile
@@ -46,6 +47,14 @@ def write_files(folder, files):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(as_bytes(content))
     return folder
+
+
+def flip_bit(file, place=-1):
+    """As a failing disk would: the file keeps its size and its date."""
+    status, content = file.stat(), bytearray(file.read_bytes())
+    content[place] ^= 1
+    file.write_bytes(content)
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 def as_bytes(content):

@@ -1,13 +1,14 @@
 """A worker's disk cache, shared by its processes and kept within a limit.
 
-slots/<kind>/<hash>/files/       what the caller sees
-slots/<kind>/<hash>/sizes.json   written last, so it marks a finished entry; its time is that of the last use
-holders/<id>/                    the slots that one open Cache uses, and a lock that ends with its process
-usage                            at least the bytes in use, so that nothing is scanned while there is room
+slots/<kind>/<hash>/files/   what the caller sees
+slots/<kind>/<hash>/record   their size and checksum. Written last, it marks a finished entry; its time is the last use
+holders/<id>/                the slots that one open Cache uses, and a lock that ends with its process
+usage                        at least the bytes in use, so that nothing is scanned while there is room
 """
 
 import hashlib
 import json
+import os
 import shutil
 import threading
 import uuid
@@ -17,8 +18,9 @@ from pathlib import Path
 from typing import Self
 
 from filelock import FileLock, Timeout
+from xxhash import xxh3_128
 
-_RECORD = "sizes.json"
+_RECORD = "record"
 # Eviction goes a little below the limit, so that a full cache is not scanned for every new entry.
 _SLACK = 0.1
 
@@ -27,8 +29,14 @@ def content_key(*json_parts: object) -> str:
     return hashlib.sha256(json.dumps(json_parts, sort_keys=True).encode()).hexdigest()
 
 
+def checksum(path: Path) -> str:
+    """Finds damage at the speed of reading. It is no defence against forgery, so it never names content."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxh3_128).hexdigest()
+
+
 class Cache:
-    """Whatever it returns stays in place until it is closed, even if that takes more than the limit."""
+    """Whatever it returns has just been checked, and stays in place until it is closed, even past the limit."""
 
     def __init__(self, dir: Path, limit: int) -> None:
         self.dir = dir.absolute()
@@ -37,7 +45,6 @@ class Cache:
         self._alive = FileLock(self._holder / "lock", thread_local=False)
         self._thread_lock = threading.Lock()
         self._held: set[Path] = set()
-        self._workspaces: set[Path] = set()
         self._evict_above = limit
 
     def __enter__(self) -> Self:
@@ -55,13 +62,16 @@ class Cache:
             self._alive.release()
             shutil.rmtree(self._holder, ignore_errors=True)
             self._evict_above = self.limit
-            self._count(sum(sum(_sizes(folder).values()) for folder in self._workspaces))
+            self._count(0)
 
     def find(self, kind: str, key: str) -> Path | None:
         return _finished(self._hold(kind, key))
 
     def entry(self, kind: str, key: str, build: Callable[[Path], None]) -> Path:
-        """The folder that `build` filled, now or earlier. Others who ask for it meanwhile wait. Do not write to it."""
+        """The folder that `build` filled, earlier or else now. Others who ask for it meanwhile wait.
+
+        Do not write to it: an entry that has changed in any way is built again.
+        """
         slot = self._hold(kind, key)
         if found := _finished(slot):
             return found
@@ -73,12 +83,6 @@ class Cache:
         with self._exclusive():
             self._count(size)
         return slot / "files"
-
-    def workspace(self, kind: str, key: str) -> Path:
-        """A folder that keeps what earlier runs wrote to it, killed ones too. Write each of its files atomically."""
-        folder = self.entry(kind, key, lambda _: None)
-        self._workspaces.add(folder)
-        return folder
 
     def _hold(self, kind: str, key: str) -> Path:
         name = f"{kind}/{content_key(key)[:32]}"
@@ -124,7 +128,7 @@ class Cache:
                 if slot not in held:
                     shutil.rmtree(slot, ignore_errors=True)
                 continue
-            size = sum((record or _sizes(slot / "files")).values())
+            size, _ = record
             usage += size
             if slot not in held:
                 unused.append(((slot / _RECORD).stat().st_mtime_ns, size, slot))
@@ -147,42 +151,41 @@ def _fill(slot: Path, build: Callable[[Path], None]) -> int:
     staging.mkdir()
     try:
         build(staging)
-        sizes = _sizes(staging)
+        size, digest = _measure(staging)
         staging.rename(slot / "files")
     finally:
         shutil.rmtree(staging, ignore_errors=True)
-    (slot / _RECORD).write_text(json.dumps(sizes))
-    return sum(sizes.values())
+    (slot / _RECORD).write_text(f"{size} {digest}")
+    return size
 
 
 def _finished(slot: Path) -> Path | None:
-    """An entry whose files were removed, or cut short by a power failure, counts as missing."""
     files, record = slot / "files", _record(slot)
     try:
-        if record is None or not files.is_dir() or any((files / n).lstat().st_size != s for n, s in record.items()):
+        if record is None or not files.is_dir() or _measure(files) != record:
             return None
-    except FileNotFoundError:
+        os.utime(slot / _RECORD)
+    except FileNotFoundError:  # Another process has found it damaged too.
         return None
-    (slot / _RECORD).touch()
     return files
 
 
-def _record(slot: Path) -> dict[str, int] | None:
+def _record(slot: Path) -> tuple[int, str] | None:
     try:
-        return dict(json.loads((slot / _RECORD).read_bytes()))
+        size, digest = (slot / _RECORD).read_text().split()
+        return int(size), digest
     except (FileNotFoundError, ValueError):
         return None
 
 
-def _sizes(folder: Path) -> dict[str, int]:
-    sizes = {}
-    try:
-        for path in folder.rglob("*"):
-            if not path.is_dir():
-                sizes[path.relative_to(folder).as_posix()] = path.lstat().st_size
-    except FileNotFoundError:
-        pass  # a workspace's owner is replacing files; it is measured again when the owner leaves
-    return sizes
+def _measure(folder: Path) -> tuple[int, str]:
+    """Its size and its checksum. A link counts by its address, since its target is an entry of its own."""
+    files = [path for path in folder.rglob("*") if not path.is_dir()]
+    contents = {
+        path.relative_to(folder).as_posix(): str(path.readlink()) if path.is_symlink() else checksum(path)
+        for path in files
+    }
+    return sum(path.lstat().st_size for path in files), content_key(contents)
 
 
 def _is_locked(path: Path) -> bool:

@@ -42,13 +42,15 @@ def evaluate(request: EngineRequest, manifest: Manifest | None, listener: Listen
     with machine_failures_named(), Cache(request.cache_dir, request.cache_limit) as cache:
         tracker.expect({"fetch": 1, "verify": 19})
         tracker.enter("fetch", "Finding the float model and the samples")
-        model = resolve_model(request, cache)
+        family = open_family(bundle)
+        # The float model gets pictures of the size that the bundle gets.
+        as_served = request.spec.model_copy(update={"max_pixels": family.max_pixels})
+        model = resolve_model(request.model_copy(update={"spec": as_served}), cache)
         if manifest and model.revision != manifest.source.revision:
             tracker.notice(f"The files of {request.spec.model} are not those that the bundle was made from.")
         selection = _unseen_samples(request, cache, card_prompts(model.configs()), manifest)
         for notice in selection.notices:
             tracker.notice(notice)
-        family = open_family(bundle)
         _require_same_model(family, open_family(model.configs()), request.spec.model)
         source = open_family(model.checkpoint())
         key = content_key(engine_version(), model.digest)

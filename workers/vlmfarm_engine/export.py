@@ -1,5 +1,6 @@
 """The export stage: a checkpoint to float OpenVINO graphs, with every file that a runtime needs beside them."""
 
+import copy
 import gc
 import json
 import shutil
@@ -11,11 +12,11 @@ from unittest.mock import patch
 
 import openvino as ov
 from openvino_tokenizers import convert_tokenizer
-from optimum.exporters.openvino.utils import COMPLEX_CHAT_TEMPLATES
 
 from vlmfarm_core.errors import ErrorCode
+from vlmfarm_engine.chat_template import adds_start_token, serving_template
 from vlmfarm_engine.families import open_family
-from vlmfarm_engine.families.base import Family
+from vlmfarm_engine.families.base import Family, token_list
 from vlmfarm_engine.families.failures import explained
 from vlmfarm_engine.families.graphs import graph_path
 from vlmfarm_engine.runtime.graphs import TOKENIZER_GRAPHS
@@ -55,37 +56,37 @@ def export_float(folder: Path, out_dir: Path) -> None:
 
 def _export_text_processing(family: Family, out_dir: Path) -> None:
     with explained("Cannot load the model's processor and tokenizer"):
-        tokenizer, chat_template = family.export_processor(out_dir)
-    _write_generation_config(family, tokenizer, out_dir)
-    tokenizer.padding_side = tokenizer.truncation_side = "left"
+        tokenizer, template = family.export_processor(out_dir)
+    _write_generation_config(family, out_dir)
+    padding_left = copy.deepcopy(tokenizer)
+    padding_left.padding_side = padding_left.truncation_side = "left"
+    if template:
+        with explained("Cannot use the model's chat template"):
+            _write_chat_template(family, tokenizer, template, out_dir)
     with explained(f"Cannot export {' and '.join(TOKENIZER_GRAPHS)}", ErrorCode.EXPORT_FAILED):
-        graphs = convert_tokenizer(tokenizer, with_detokenizer=True)
-        if chat_template:
-            graphs[0].set_rt_info(_genai_template(tokenizer, chat_template), "chat_template")
+        padding_left.chat_template = tokenizer.chat_template
+        graphs = convert_tokenizer(padding_left, with_detokenizer=True)
+        if template:
+            graphs[0].set_rt_info(tokenizer.chat_template, "chat_template")
         for graph, name in zip(graphs, TOKENIZER_GRAPHS, strict=True):
             ov.save_model(graph, out_dir / name)
 
 
-def _genai_template(tokenizer: Any, template: str) -> str:
-    """GenAI tokenizes a chat with no special tokens added, so the template must write the start token itself."""
-    chat = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
-    plain: str = COMPLEX_CHAT_TEMPLATES.get(template, template)
-    start = tokenizer.bos_token
-    if not start or tokenizer.encode("")[:1] != [tokenizer.bos_token_id]:
-        return plain
-    text = tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False)
-    if text.startswith(start):
-        return plain
-    # SentencePiece puts a space before a text, and some of its versions none after a special token.
-    gap = "" if tokenizer.encode(start + text, add_special_tokens=False) == tokenizer.encode(text) else " "
-    return f"{{{{ bos_token + '{gap}' }}}}{plain}"
+def _write_chat_template(family: Family, tokenizer: Any, template: str | dict[str, str], out_dir: Path) -> None:
+    default = template["default"] if isinstance(template, dict) else template
+    tokenizer.chat_template = serving_template(tokenizer, default, family.picture_marker)
+    if adds_start_token(tokenizer):
+        tokenizer.add_bos_token = False  # Or transformers would give a templated text a second one.
+    tokenizer.save_pretrained(out_dir)
 
 
-def _write_generation_config(family: Family, tokenizer: Any, out_dir: Path) -> None:
-    """The source's settings, with end tokens even where it names none: GenAI would never stop."""
+def _write_generation_config(family: Family, out_dir: Path) -> None:
+    """The source's settings, with every end token that the checks stop at. Runtimes know only those in this file."""
     source = family.folder / "generation_config.json"
     with explained(f"Cannot read {source.name}"):
         settings = json.loads(source.read_bytes()) if source.is_file() else {}
-        if settings.get("eos_token_id") is None:
-            settings["eos_token_id"] = tokenizer.eos_token_id
+        named = token_list(settings.get("eos_token_id"))
+    tokens = [*named, *sorted(family.end_tokens.difference(named))]
+    settings["eos_token_id"] = tokens[0] if len(tokens) == 1 else tokens or None
+    settings.pop("ignore_eos", None)  # It means nothing to transformers, and GenAI would obey it.
     (out_dir / source.name).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")

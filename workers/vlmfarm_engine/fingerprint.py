@@ -3,6 +3,7 @@
 from vlmfarm_core.spec import CompressionSpec
 from vlmfarm_engine.cache import content_key
 from vlmfarm_engine.fetch import ResolvedModel
+from vlmfarm_engine.hardware import multiplies_in_bf16
 from vlmfarm_engine.samples import Selection
 from vlmfarm_engine.samples.selection import labelled_digest, samples_digest
 from vlmfarm_engine.version import engine_version
@@ -21,6 +22,7 @@ def fingerprint(spec: CompressionSpec, resolved_model: ResolvedModel, selection:
     )
     return content_key(
         engine_version(),
+        multiplies_in_bf16(),
         recipe,
         [resolved_model.revision, resolved_model.digest],
         [

@@ -64,7 +64,7 @@ class Job:
         self._request.scratch_dir.mkdir(parents=True, exist_ok=True)
         tracker = self._tracker
 
-        check_group_size(open_family(self._model.configs()).text_config, self._recipe)
+        self._check_before_fetching(open_family(self._model.configs()))
         family = open_family(self._model.checkpoint(lambda share: tracker.advance(share, "Fetching the weights")))
 
         chosen = self._choose_samples(family)
@@ -108,7 +108,16 @@ class Job:
             added_samples=len(chosen.anchors),
             tokens=tokens,
         )
-        write_record(bundle, source, self._recipe, calibration if chosen.own else None, rounds, findings, tracker)
+        calibrated = calibration if chosen.own else None
+        write_record(bundle, source, self._recipe, family.max_pixels, calibrated, rounds, findings, tracker)
+
+    def _check_before_fetching(self, family: Family) -> None:
+        check_group_size(family.text_config, self._recipe)
+        if self._spec.max_pixels is not None:
+            family.served_processor()  # It refuses a limit that it cannot take.
+        elif family.default_picture_tokens:
+            limit = f"{family.max_pixels:,} pixels"
+            self._tracker.notice(f"The bundle scales a picture down to at most {limit}. max_pixels changes that.")
 
     def _choose_samples(self, family: Family) -> CalibrationSet:
         if not self._recipe.needs_data:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from vlmfarm_core.manifest import MANIFEST_NAME, Manifest
+from vlmfarm_core.manifest import Manifest, Names
 from vlmfarm_core.progress import Listener, Resolved
 from vlmfarm_core.request import EngineRequest
 from vlmfarm_engine.cache import Cache, content_key
@@ -13,7 +13,7 @@ from vlmfarm_engine.fetch import resolve_model
 from vlmfarm_engine.fingerprint import fingerprint
 from vlmfarm_engine.forecast import Sizes, forecast
 from vlmfarm_engine.hardware import engine_threads, multiplies_in_bf16
-from vlmfarm_engine.output import check_out_dir, copy_bundle
+from vlmfarm_engine.output import check_out_dir, deliver_bundle
 from vlmfarm_engine.process import keep_freed_memory, quick_imports
 from vlmfarm_engine.samples import select_samples
 from vlmfarm_engine.samples.builtin.model_card import card_prompts
@@ -48,5 +48,4 @@ def run(request: EngineRequest, listener: Listener) -> Manifest:
 
         bundle = cache.entry("bundles", key, build)
         tracker.enter("publish", "Writing the bundle")
-        copy_bundle(bundle, request.out_dir)
-    return Manifest.model_validate_json((request.out_dir / MANIFEST_NAME).read_bytes())
+        return deliver_bundle(bundle, request.out_dir, Names.of(request.spec.model_dump()))

@@ -34,7 +34,7 @@ class Model(Protocol):
     """A model that can be run: the float one in PyTorch, or a folder of OpenVINO graphs."""
 
     def embed(self, sample: Sample) -> Prompt:
-        """Through the processor as it is published, and the vision tower."""
+        """Through the processor as it is served, and the vision tower."""
 
     def answer(self, prompts: Sequence[Prompt], max_tokens: int) -> list[list[int]]:
         """Greedy answers, each with its end token if it came to one."""

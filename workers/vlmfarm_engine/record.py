@@ -1,13 +1,14 @@
 """Writes a verified bundle's report and manifest."""
 
-import hashlib
+import json
 from pathlib import Path
 
-from vlmfarm_core.manifest import MANIFEST_NAME, BundleFile, Calibration, Manifest, Source
+from vlmfarm_core.manifest import Calibration, Manifest, Source
 from vlmfarm_core.spec import Quantization
 from vlmfarm_engine.hardware import cpu_name
+from vlmfarm_engine.output import THUMBNAILS, listed_file, write_manifest
 from vlmfarm_engine.repair import Rounds
-from vlmfarm_engine.report import write_report
+from vlmfarm_engine.report import thumbnail, write_report
 from vlmfarm_engine.tracker import Tracker
 from vlmfarm_engine.verify import Findings
 from vlmfarm_engine.version import engine_version, library_versions
@@ -17,6 +18,7 @@ def write_record(
     bundle: Path,
     source: Source,
     recipe: Quantization,
+    max_pixels: int | None,
     calibration: Calibration | None,
     rounds: Rounds,
     findings: Findings,
@@ -26,6 +28,7 @@ def write_record(
     manifest = Manifest(
         source=source,
         recipe=recipe,
+        max_pixels=max_pixels,
         calibration=calibration,
         quality=findings.quality,
         layers=rounds.layers,
@@ -39,13 +42,10 @@ def write_record(
         cpu=cpu_name(),
         files=[],
     )
-    write_report(bundle, manifest, findings.pictures)
-    manifest.files = [_listed(bundle, path) for path in sorted(bundle.rglob("*")) if path.is_file()]
+    thumbnails = [list(map(thumbnail, pictures)) for pictures in findings.pictures]
+    write_report(bundle, manifest, thumbnails)
+    files = (path.relative_to(bundle).as_posix() for path in sorted(bundle.rglob("*")) if path.is_file())
+    manifest.files = [listed_file(bundle, path) for path in files]
     manifest.timings = tracker.timings()
-    (bundle / MANIFEST_NAME).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
-
-
-def _listed(bundle: Path, path: Path) -> BundleFile:
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return BundleFile(path=path.relative_to(bundle).as_posix(), size=path.stat().st_size, sha256=digest)
+    write_manifest(bundle, manifest)
+    (bundle / THUMBNAILS).write_text(json.dumps(thumbnails))

@@ -43,8 +43,11 @@ class Rounds:
             findings = verifier.run(self._bundle)
             if findings.passed:
                 return findings
-            if not (findings.repairable and can_raise_precision):
+            if not findings.repairable:
                 raise findings.error()
+            if not can_raise_precision:
+                error = findings.error()
+                raise VlmfarmError(error.code, f"{error} This recipe has no backup precision that a repair could use.")
             if all(layer.precision.startswith("int8") for layer in self.layers) or self._share == 0:
                 error = findings.error()
                 raise VlmfarmError(error.code, f"{error} That is the best reached, with every layer in int8.")

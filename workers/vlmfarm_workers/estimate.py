@@ -12,15 +12,14 @@ _LIBRARIES_MEMORY = 2e9
 
 
 def estimate_job(spec: CompressionSpec, roots: list[str]) -> Estimate:
-    kind = check_source(spec.model, roots).kind
-    if kind == "hub":
+    if check_source(spec.model, roots).kind == "hub":
         summary = _hub_summary(spec.model, spec.revision, hour=int(time.time() / 3600))
     else:
         summary = read_config(spec.model, roots, spec.revision)
-    return estimate_from_config(spec, summary, downloaded=kind != "folder")
+    return estimate_from_config(spec, summary)
 
 
-def estimate_from_config(spec: CompressionSpec, summary: ModelSummary, downloaded: bool = True) -> Estimate:
+def estimate_from_config(spec: CompressionSpec, summary: ModelSummary) -> Estimate:
     sizes, recipe = Sizes.of(summary.config, summary.weights_size), spec.quantization
     width, parameters = sizes.width, sizes.parameters
 
@@ -34,7 +33,7 @@ def estimate_from_config(spec: CompressionSpec, summary: ModelSummary, downloade
     # In float32: the embeddings, the solver's two streams, and the inputs of the widest projection.
     activations = 4 * expected.tokens * min(3 * width + sizes.mlp, 2**16)
     # The compressed model is there three times over: as progress, in the cache and in the bundle.
-    disk = downloaded * summary.weights_size + export + 2 * parameters + 4 * statistics + activations
+    disk = summary.weights_size + export + 2 * parameters + 4 * statistics + activations
 
     seconds = sum(expected.seconds.values())
     return Estimate(memory=int(memory), disk=int(disk), seconds=round(seconds), cores=CORES, parameters=parameters)

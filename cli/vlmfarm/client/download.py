@@ -8,11 +8,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_core.files import FOLDER_LOCK, PULL_STAGING, file_sha256, locked
 from vlmfarm_core.jobs import Artifact
 from vlmfarm_core.manifest import MANIFEST_NAME
 
 PART_SIZE = 8 * 2**20
-STAGING = ".vlmfarm-partial"
 
 FetchRange = Callable[[Artifact, int, int], bytes]
 OnBytes = Callable[[int, int], None]
@@ -32,10 +32,15 @@ class Download:
                 raise VlmfarmError(ErrorCode.INVALID_BUNDLE, f"The file {file.path!r} would land outside {out_dir}.")
 
     def run(self, on_bytes: OnBytes, force: bool) -> None:
+        """A second download into the same folder waits for the first."""
+        with locked(self._out_dir / FOLDER_LOCK):
+            self._download(on_bytes, force)
+
+    def _download(self, on_bytes: OnBytes, force: bool) -> None:
         wanted = [file for file in self._files if not self._is_in_place(file)]
         if not force:
             self._refuse_to_overwrite(wanted)
-        (self._out_dir / STAGING).mkdir(parents=True, exist_ok=True)
+        (self._out_dir / PULL_STAGING).mkdir(parents=True, exist_ok=True)
         # What an earlier run left may be damaged, so a wrong checksum gets one fresh try.
         if damaged := self._stage(self._stage(wanted, on_bytes), on_bytes):
             raise VlmfarmError(
@@ -45,7 +50,7 @@ class Download:
         for file in wanted:
             self._target(file).parent.mkdir(parents=True, exist_ok=True)
             self._staged(file).replace(self._target(file))
-        shutil.rmtree(self._out_dir / STAGING)
+        shutil.rmtree(self._out_dir / PULL_STAGING)
 
     def _stage(self, files: list[Artifact], on_bytes: OnBytes) -> list[Artifact]:
         """Completes the staged copies. Removes and returns those whose checksum is wrong."""
@@ -102,14 +107,13 @@ class Download:
     def _is_in_place(self, file: Artifact) -> bool:
         if not self._target(file).is_file() or _size(self._target(file)) != file.size:
             return False
-        with self._target(file).open("rb") as present:
-            return hashlib.file_digest(present, "sha256").hexdigest() == file.sha256
+        return file_sha256(self._target(file)) == file.sha256
 
     def _target(self, file: Artifact) -> Path:
         return self._out_dir / file.path
 
     def _staged(self, file: Artifact) -> Path:
-        return self._out_dir / STAGING / hashlib.sha256(f"{file.path} {file.sha256}".encode()).hexdigest()
+        return self._out_dir / PULL_STAGING / hashlib.sha256(f"{file.path} {file.sha256}".encode()).hexdigest()
 
 
 def _spans(start: int, stop: int) -> Iterator[tuple[int, int]]:

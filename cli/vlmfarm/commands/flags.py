@@ -45,6 +45,9 @@ class SpecFlags:
     revision: Annotated[str | None, _source("--revision", "A branch, tag or commit on the hub.", "REF")] = None
     processor: Annotated[str | None, _source("--processor", "Take the processor from here.", "SOURCE")] = None
     tokenizer: Annotated[str | None, _source("--tokenizer", "Take the tokenizer from here.", "SOURCE")] = None
+    max_pixels: Annotated[
+        int | None, _source("--max-pixels", "The most pixels that the bundle's processor gives a picture.", "N")
+    ] = None
     trust_remote_code: Annotated[
         bool | None, _source("--trust-remote-code", "Accepted, but no checkpoint's code is ever run.")
     ] = None

@@ -11,6 +11,7 @@ from boto3.exceptions import Boto3Error
 from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
+from s3transfer.exceptions import S3DownloadFailedError
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_storage.objects.base import CHUNK_SIZE, ObjectStore, StoredObject
@@ -125,7 +126,7 @@ class S3Store(ObjectStore):
     def _errors(self, key: str | None = None) -> Iterator[None]:
         try:
             yield
-        except (ClientError, BotoCoreError, Boto3Error) as error:
+        except (ClientError, BotoCoreError, Boto3Error, S3DownloadFailedError) as error:
             if key and isinstance(error, ClientError) and error.response["Error"].get("Code") in ("404", "NoSuchKey"):
                 raise FileNotFoundError(self.uri() + key) from None
             raise VlmfarmError(ErrorCode.STORAGE_UNAVAILABLE, f"Cannot use {self.uri()}: {error}") from error

@@ -52,7 +52,8 @@ def unpack(archive: Path, folder: Path) -> None:
 
 
 def not_uploaded(upload: str) -> VlmfarmError:
-    return VlmfarmError(ErrorCode.INVALID_DATASET, f"No sample set was uploaded under the id {upload}.")
+    message = f"No sample set was uploaded under the id {upload}, or not with this token. Upload it first."
+    return VlmfarmError(ErrorCode.INVALID_DATASET, message)
 
 
 def too_large() -> VlmfarmError:

@@ -1,5 +1,6 @@
 """What every source of files does."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ class Source(ABC):
         """Partial files may appear in the folder of `target` meanwhile."""
 
     def local_path(self, path: str) -> Path | None:
-        """Where the file is, if this machine has it already."""
+        """Where the file is, if the source lies on this machine. Anyone may change it there at any time."""
         return None
 
     def read(self, path: str) -> bytes:
@@ -72,6 +73,17 @@ class RemoteSource(Source):
 
     def file(self, path: str) -> SourceFile:
         return self._files[path]
+
+
+def local_file(path: str, status: os.stat_result) -> SourceFile:
+    # Copying tools restore a file's modification time, but none can restore its change time.
+    return SourceFile(path, status.st_size, f"{status.st_ino}-{status.st_mtime_ns}-{status.st_ctime_ns}")
+
+
+def changed_meanwhile(source: Source, path: str) -> VlmfarmError:
+    """A farm tries such a job again, from the new content."""
+    message = f"{source.name}/{path} changed while it was being read. Run the job again once it is written."
+    return VlmfarmError(ErrorCode.STORAGE_UNAVAILABLE, message)
 
 
 def is_clutter(path: str) -> bool:

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
-from vlmfarm_storage.sources.base import Source, SourceFile, check_file_count, is_clutter
+from vlmfarm_storage.sources.base import Source, SourceFile, check_file_count, is_clutter, local_file
 from vlmfarm_storage.sources.roots import Roots, allows_path, outside_roots, real_path
 
 
@@ -42,9 +42,7 @@ class FolderSource(Source):
 
     def file(self, path: str) -> SourceFile:
         with _reading(self.folder / path):
-            status = self._confine(path).stat()
-        # Copying tools restore a file's modification time, but none can restore its change time.
-        return SourceFile(path, status.st_size, f"{status.st_ino}-{status.st_mtime_ns}-{status.st_ctime_ns}")
+            return local_file(path, self._confine(path).stat())
 
     def local_path(self, path: str) -> Path:
         real = self._confine(path)
@@ -57,7 +55,8 @@ class FolderSource(Source):
     def _confine(self, path: str) -> Path:
         real = real_path(self.folder / path)
         if not allows_path(self._roots, real):
-            raise outside_roots(f"The target of the link {self.folder / path}")
+            link = self.folder / path
+            raise outside_roots(f"The target of the link {link}" if link.is_symlink() else str(link))
         return real
 
 

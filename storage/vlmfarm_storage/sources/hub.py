@@ -1,5 +1,7 @@
 """One commit of a Hugging Face repository as a source."""
 
+import hashlib
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,9 +14,11 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError, is_disk_full
-from vlmfarm_storage.sources.base import RemoteSource, SourceFile
+from vlmfarm_core.files import file_sha256
+from vlmfarm_storage.sources.base import RemoteSource, SourceFile, local_file
 
 _TIMEOUT_SECONDS = 20
+_SHA256_LENGTH = 64
 
 
 class HubSource(RemoteSource):
@@ -44,7 +48,7 @@ class HubSource(RemoteSource):
         if self._snapshot:
             for path in self._snapshot.rglob("*"):
                 if path.is_file():
-                    yield SourceFile(path.relative_to(self._snapshot).as_posix(), path.stat().st_size, self.commit)
+                    yield local_file(path.relative_to(self._snapshot).as_posix(), path.stat())
             return
         with self._errors():
             for item in self._api.list_repo_tree(self.name, recursive=True, revision=self.commit, repo_type=self._kind):
@@ -52,12 +56,15 @@ class HubSource(RemoteSource):
                     yield SourceFile(item.path, item.size, item.lfs.sha256 if item.lfs else item.blob_id)
 
     def local_path(self, path: str) -> Path | None:
-        found = try_to_load_from_cache(self.name, path, revision=self.commit, repo_type=self._kind)
-        if isinstance(found, str) and Path(found).stat().st_size == self.file(path).size:
-            return Path(found).resolve()
-        return None
+        return (self._snapshot / path).resolve() if self._snapshot else None
 
     def download(self, path: str, target: Path) -> None:
+        """From the user's own Hugging Face cache, if that has a sound copy."""
+        found = try_to_load_from_cache(self.name, path, revision=self.commit, repo_type=self._kind)
+        if isinstance(found, str):
+            shutil.copyfile(found, target)
+            if self._snapshot or _has_hash(target, self.file(path).version):
+                return
         # A cache of its own: nothing then escapes the worker's disk limit, or is read from a damaged copy.
         with self._errors(), disable_progress_bars(), TemporaryDirectory(dir=target.parent) as folder:
             found = self._api.hf_hub_download(
@@ -93,3 +100,11 @@ class HubSource(RemoteSource):
             raise VlmfarmError(
                 ErrorCode.STORAGE_UNAVAILABLE, f"Cannot get {self.name} from the hub: {cause}"
             ) from error
+
+
+def _has_hash(file: Path, expected: str) -> bool:
+    """The hub names a large file by its SHA-256, and a small one as Git does."""
+    if len(expected) == _SHA256_LENGTH:
+        return file_sha256(file) == expected
+    content = file.read_bytes()
+    return hashlib.sha1(b"blob %d\0" % len(content) + content, usedforsecurity=False).hexdigest() == expected

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
@@ -21,6 +22,8 @@ _SMALL_FILE = re.compile(
 )
 # An adapter's config would make transformers fetch the base model that it names.
 _UNWANTED = re.compile(r"(adapter_config|trainer_state|manifest)\.json|.*\.index\.json")
+_LOADED = re.compile(r"(tokenizer|vocab|merges|chat_template)\b.*|.*config\.json|.*\.(model|tiktoken)")
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,12 @@ class ModelFiles:
     configs: list[str]
     """All that is small: configs, the tokenizer, the licence, an export's graphs."""
     weights: list[str]
-    is_export: bool
+    entry_point: str
+    """The file that holds the weights, or names their shards."""
+
+    @property
+    def is_export(self) -> bool:
+        return self.entry_point == _EXPORT
 
 
 @dataclass(frozen=True)
@@ -40,26 +48,45 @@ class ModelSummary:
 def read_config(text: str, roots: Roots, revision: str | None = None) -> ModelSummary:
     """Downloads no weights."""
     source = open_source(text, roots, revision)
-    weights = model_files(source, source.read).weights
-    config = read_json(source, "config.json", source.read)
+    read = cache(source.read)
+    weights = model_files(source, read).weights
+    config = read_json(source, "config.json", read)
     return ModelSummary(config, sum(source.file(path).size for path in weights))
 
 
 def model_files(source: Source, read: Callable[[str], bytes]) -> ModelFiles:
-    """Picks among several sets of weights as transformers does."""
+    """Picks among several sets of weights as transformers does, and refuses what would make that load another model."""
+    if adapter := next((path for path in _ADAPTER_FILES if path in source.paths), None):
+        raise VlmfarmError(
+            ErrorCode.UNSUPPORTED_MODEL,
+            f"{source.name} holds a PEFT adapter ({adapter}), and adapters are not merged here. Merge it with "
+            "PEFT's merge_and_unload(), and save the result in a folder without the adapter's files.",
+        )
     configs = small_files(source)
     if "config.json" not in configs:
         inner = min((path for path in source.paths if path.endswith("/config.json")), key=len, default=None)
         raise invalid_model(source, "config.json", f"is missing{f', though there is {inner}' if inner else ''}")
+    files = _with_weights(source, configs, read)
+    config = read_json(source, "config.json", read)
+    if config.get("configuration_files"):
+        fault = "names other configs in configuration_files. Save the right one as config.json, without that key"
+        raise invalid_model(source, "config.json", fault)
+    if not files.is_export and (named := config.get("transformers_weights")) not in (None, files.entry_point):
+        fault = f"names other weights than {files.entry_point}, in transformers_weights: {named!r:.200}. Give those"
+        raise invalid_model(source, "config.json", f"{fault} weights the usual name, and remove that key")
+    return files
+
+
+def _with_weights(source: Source, configs: list[str], read: Callable[[str], bytes]) -> ModelFiles:
     for name in ("model.safetensors", "pytorch_model.bin"):
         if name in source.paths:
-            return ModelFiles(configs, [name], is_export=False)
+            return ModelFiles(configs, [name], name)
         if (index := f"{name}.index.json") in source.paths:
-            return ModelFiles([*configs, index], _shards(source, index, read), is_export=False)
+            return ModelFiles([*configs, index], _shards(source, index, read), index)
     if _EXPORT in source.paths:
         graphs = sorted(path for path in source.paths if re.fullmatch(r"openvino_[^/]+\.xml", path))
         weights = [graph.removesuffix(".xml") + ".bin" for graph in graphs]
-        return ModelFiles(configs + graphs, _present(source, weights), is_export=True)
+        return ModelFiles(configs + graphs, _present(source, weights), _EXPORT)
     if any(re.fullmatch(r"model-\d+-of-\d+\.safetensors", path) for path in source.paths):
         raise invalid_model(source, "model.safetensors.index.json", "is missing")
     raise VlmfarmError(
@@ -72,12 +99,15 @@ def small_files(source: Source) -> list[str]:
     if not source.paths:
         raise VlmfarmError(ErrorCode.MODEL_NOT_FOUND, f"{source.name} was not found, is not a folder, or is empty.")
     paths = sorted(path for path in source.paths if _SMALL_FILE.fullmatch(path) and not _UNWANTED.fullmatch(path))
-    return [path for path in paths if source.file(path).size <= MAX_CONFIG_BYTES]
+    large = [path for path in paths if source.file(path).size > MAX_CONFIG_BYTES]
+    if needed := next(filter(_LOADED.fullmatch, large), None):
+        raise _too_large(source, needed)
+    return [path for path in paths if path not in large]
 
 
 def read_json(source: Source, path: str, read: Callable[[str], bytes]) -> dict[str, Any]:
     if source.file(path).size > MAX_CONFIG_BYTES:
-        raise invalid_model(source, path, f"is larger than the limit of {MAX_CONFIG_BYTES >> 20} MiB")
+        raise _too_large(source, path)
     content = read(path)
     refuse_lfs_pointer(source, path, content)
     try:
@@ -96,6 +126,10 @@ def refuse_lfs_pointer(source: Source, path: str, start: bytes) -> None:
 
 def invalid_model(source: Source, path: str, fault: str) -> VlmfarmError:
     return VlmfarmError(ErrorCode.INVALID_MODEL, f"{path} in {source.name} {fault}.")
+
+
+def _too_large(source: Source, path: str) -> VlmfarmError:
+    return invalid_model(source, path, f"is larger than the limit of {MAX_CONFIG_BYTES >> 20} MiB")
 
 
 def _shards(source: Source, index: str, read: Callable[[str], bytes]) -> list[str]:

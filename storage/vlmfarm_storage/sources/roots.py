@@ -1,13 +1,20 @@
 """The places that the operator lets jobs read."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 
 Roots = Sequence[str] | None
-"""Folders and s3:// prefixes. None allows whatever the process can read."""
+"""Folders and s3:// prefixes, less those that start with `!`. None allows whatever the process can read."""
+_EXCEPT = "!"
+
+
+def except_for(roots: Sequence[str], places: Iterable[str]) -> list[str]:
+    return [*roots, *(_EXCEPT + (url2pathname(urlsplit(p).path) if p.startswith("file:") else p) for p in places)]
 
 
 def real_path(path: str | Path) -> Path:
@@ -19,13 +26,19 @@ def allows_path(roots: Roots, path: Path) -> bool:
     if roots is None:
         return True
     real = real_path(path)
-    return any(real.is_relative_to(real_path(root)) for root in roots if root and "://" not in root)
+    return _allows(roots, lambda root: "://" not in root and real.is_relative_to(real_path(root)))
 
 
 def allows_prefix(roots: Roots, url: str) -> bool:
-    return roots is None or any(
-        f"{url}/".startswith(root.rstrip("/") + "/") for root in roots if root.startswith("s3://") and root[5:]
+    return roots is None or _allows(
+        roots,
+        lambda root: root.startswith("s3://") and root != "s3://" and f"{url}/".startswith(root.rstrip("/") + "/"),
     )
+
+
+def _allows(roots: Sequence[str], holds: Callable[[str], bool]) -> bool:
+    holding = [root for root in roots if root and holds(root.removeprefix(_EXCEPT))]
+    return bool(holding) and not any(root.startswith(_EXCEPT) for root in holding)
 
 
 def outside_roots(what: str) -> VlmfarmError:

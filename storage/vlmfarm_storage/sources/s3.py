@@ -3,15 +3,16 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_core.errors import VlmfarmError
 from vlmfarm_storage.objects.s3 import S3Store
-from vlmfarm_storage.sources.base import RemoteSource, SourceFile
+from vlmfarm_storage.sources.base import RemoteSource, SourceFile, changed_meanwhile
 
 
 class S3Source(RemoteSource):
     def __init__(self, url: str) -> None:
         self.name = url
         self._store = S3Store(url)
+        self._store.client.meta.events.register("before-parameter-build.s3.GetObject", self._ask_for_listed_version)
 
     def _list(self) -> Iterable[SourceFile]:
         try:
@@ -23,11 +24,22 @@ class S3Source(RemoteSource):
                 raise
 
     def download(self, path: str, target: Path) -> None:
-        changed = VlmfarmError(ErrorCode.STORAGE_UNAVAILABLE, f"{self.name}/{path} changed while it was being read.")
         try:
             self._store.get_file(path, target)
-            # An object that was replaced since the listing must not be cached as the listed one.
-            if self._store.version(path) != self.file(path).version:
-                raise changed
+        except (FileNotFoundError, VlmfarmError) as error:
+            if isinstance(error, FileNotFoundError) or not self._is_as_listed(path):
+                raise changed_meanwhile(self, path) from error
+            raise
+        if not self._is_as_listed(path):  # for a server that ignores If-Match
+            raise changed_meanwhile(self, path)
+
+    def _ask_for_listed_version(self, params: dict[str, str], **_: object) -> None:
+        """In every part of a download. boto3 has no argument for this."""
+        path = f"s3://{params['Bucket']}/{params['Key']}".removeprefix(self._store.uri())
+        params["IfMatch"] = self.file(path).version
+
+    def _is_as_listed(self, path: str) -> bool:
+        try:
+            return self._store.version(path) == self.file(path).version
         except FileNotFoundError:
-            raise changed from None
+            return False

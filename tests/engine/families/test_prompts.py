@@ -8,7 +8,7 @@ import torch
 
 from tests.support.checkpoints import NAMES, checkpoint
 from tests.support.oracles import Blotches
-from vlmfarm_engine.families import open_family, qwen_vl
+from vlmfarm_engine.families import open_family
 from vlmfarm_engine.reference.float32 import compute_in_float32
 from vlmfarm_engine.sample import Sample
 
@@ -61,12 +61,6 @@ def test_a_picture_of_any_shape_gets_its_tokens(name):
     for size in AWKWARD_SIZES:
         prompt = family.embed(model, family.encode(Sample([Blotches(*size), "What is this?"])))
         assert 0 < prompt.is_image.sum() == image_tokens(family, [Blotches(*size)])
-
-
-def test_qwen_has_a_ceiling(monkeypatch):
-    monkeypatch.setattr(qwen_vl, "MAX_PICTURE_TOKENS", 16)
-
-    assert image_tokens(family_of("qwen2_vl"), [Blotches(400, 400)]) == 16
 
 
 @each_family

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.inputs import builtin_checks
 from vlmfarm_core.manifest import Manifest
-from vlmfarm_engine.report import write_report
+from vlmfarm_engine.report import thumbnail, write_report
 
 HOSTILE = "<script>alert(1)</script> | [x](y)\n# z"
 
@@ -68,7 +68,7 @@ def bundle(tmp_path):
 
 
 def test_the_report_has_every_figure_and_needs_no_other_file(bundle):
-    write_report(bundle, manifest(), [builtin_checks(1)[0].pictures])
+    write_report(bundle, manifest(), [[thumbnail(builtin_checks(1)[0].pictures[0])]])
 
     page = Page(bundle / "report.html")
     for words in ("2.0 MB", "9.0 MB", "0.0412 ± 0.006", "91.4%", "250 ms", "31.5", "700.0 MB", "A cat.", "A kitten."):

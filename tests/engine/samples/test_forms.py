@@ -17,6 +17,7 @@ from tests.support import inputs
 from tests.support.hub import local_hub
 from tests.support.inputs import as_bytes, encoded, json_lines, noise, refusal, tarred, write_files, zipped
 from vlmfarm_core.errors import VlmfarmError
+from vlmfarm_engine.fetch.files import PinnedFiles
 from vlmfarm_engine.samples import tables
 from vlmfarm_storage.objects import open_store
 from vlmfarm_storage.sources.archive import upload_id
@@ -255,3 +256,15 @@ def test_any_json_row_gives_a_question_or_a_clear_refusal(tmp_path_factory, row)
         assert "metadata.jsonl" in error.message
     else:
         assert any(isinstance(part, str) for part in samples[0])
+
+
+def test_an_archive_that_is_replaced_after_it_was_hashed_is_not_unpacked(tmp_path, monkeypatch):
+    original, other = (inputs.zipped({"a.png": inputs.encoded(inputs.noise(seed))}) for seed in (1, 2))
+    (file := tmp_path / "set.zip").write_bytes(original)
+    digest = PinnedFiles.digest
+    with monkeypatch.context() as patch:
+        patch.setattr(PinnedFiles, "digest", lambda *arguments: (digest(*arguments), file.write_bytes(other))[0])
+        assert "changed while" in inputs.refusal(inputs.select, tmp_path, file).message
+
+    file.write_bytes(original)
+    assert inputs.select(tmp_path, file).calibration[0].pictures[0].open().tobytes() == inputs.noise(1).tobytes()

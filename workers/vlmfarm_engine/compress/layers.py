@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from vlmfarm_core.errors import VlmfarmError
-from vlmfarm_engine.cache import Cache, content_key
+from vlmfarm_engine.cache import Cache, checksum, content_key
 from vlmfarm_engine.calibrate.sequences import Sequences
 from vlmfarm_engine.compress.plan import Plan
 from vlmfarm_engine.compress.solver.quantized import Quantized
@@ -67,17 +67,19 @@ class LayerSolver:
                 on_layer((layer + 1) / len(decoder.layers), f"{done} layer {layer + 1} of {len(decoder.layers)}")
         return {name: solved for solution in solutions for name, solved in solution.items()}
 
-    # Shared layers only save time, so a store that is down does not stop the job.
+    # Shared layers only save time, so a store that is down, or a damaged layer, does not stop the job.
 
     def _download(self, key: str, file: Path) -> bool:
         if self._shared:
             with suppress(FileNotFoundError, VlmfarmError):
                 self._shared.get_file(key, file)
-        return file.exists()
+                return self._shared.read(f"{key}.checksum") == checksum(file).encode()
+        return False
 
     def _upload(self, key: str, file: Path) -> None:
         if self._shared:
             with suppress(VlmfarmError):
+                self._shared.put_bytes(f"{key}.checksum", checksum(file).encode())
                 self._shared.put_file(key, file)
 
 

@@ -94,7 +94,9 @@ class Nncf:
 
     def __init__(self, recipe: Quantization, prompts: Sequence[Prompt]) -> None:
         self._recipe, self._prompts = recipe, prompts
-        self.can_raise_precision = recipe.weight_format not in ("fp32", "fp16", "int8")
+        # Without a backup precision, more bits would be floats in a bundle that calls itself compressed.
+        has_backup = recipe.backup_precision != "none"
+        self.can_raise_precision = has_backup and recipe.weight_format not in ("fp32", "fp16", "int8")
 
     def write(self, float_graph: Path, target: Path, error_share: float) -> list[Layer]:
         from vlmfarm_engine.compress.nncf_recipe import compress_with_nncf  # NNCF takes seconds to import

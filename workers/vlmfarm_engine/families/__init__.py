@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 PLAIN_DECODERS = ("llama", "mistral", "qwen2", "qwen3")
 # Where the fetch stage puts the config.json of the place that `linked_config` names.
 LINKED_CONFIG = "linked_config.json"
+# Where it puts the job's `max_pixels`, or null. A bundle has no such file: its processor holds the limit.
+PIXEL_LIMIT = "pixel_limit.json"
 
 
 @dataclass(frozen=True)

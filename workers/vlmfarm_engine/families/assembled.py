@@ -100,7 +100,7 @@ class AssembledFamily(Family):
 
     def chat_prompt(self, content: list[dict[str, str]]) -> str:
         """The templates take plain strings. A picture is the first of `markers`, on a line of its own."""
-        turn = "".join(part.get("text", f"{self.markers[0]}\n") for part in content)
+        turn = "".join(part.get("text", self.picture_marker) for part in content)
         chat = [{"role": "user", "content": turn}]
         return str(self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True))
 
@@ -123,7 +123,7 @@ class AssembledFamily(Family):
         """Written with the processor, since the config of another tool's export names the checkpoint's code too."""
 
     def export_processor(self, out_dir: Path) -> tuple[Any, str | None]:
-        processor = self.load_processor()
+        processor = self.served_processor()
         processor.tokenizer.save_pretrained(out_dir)
         _write_json(out_dir / "preprocessor_config.json", processor.image_processor.to_dict())
         own_class = {"AutoConfig": "configuration_bundle.BundleConfig"}

@@ -20,9 +20,10 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import rename_source_key
+from transformers.image_utils import SizeDict
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
-from vlmfarm_engine.families import tracing
+from vlmfarm_engine.families import PIXEL_LIMIT, tracing
 from vlmfarm_engine.families.failures import explained
 from vlmfarm_engine.families.graphs import Graphs, graph_path
 from vlmfarm_engine.families.plain_text import break_markers, drop_breaks
@@ -43,6 +44,10 @@ class Family(ABC):
     served_by_genai: ClassVar[bool]
     markers: ClassVar[tuple[str, ...]] = ()
     """Strings that mean something to the processor, besides the tokenizer's added tokens."""
+    keeps_picture_size: ClassVar[bool] = False
+    """Whether a larger picture makes more tokens, up to `max_pixels`, which is then `size.longest_edge`."""
+    default_picture_tokens: ClassVar[int | None] = None
+    """The most for one picture unless the job says otherwise, where the published limit is not safe to serve."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -87,10 +92,41 @@ class Family(ABC):
         """A new processor, as published. Code that comes with a checkpoint never runs."""
         return AutoProcessor.from_pretrained(self.folder, trust_remote_code=False)
 
+    def served_processor(self) -> Any:
+        """A new processor, within the job's limit on pixels."""
+        processor = self.load_processor()
+        if (file := self.folder / PIXEL_LIMIT).is_file():
+            self.limit_pixels(processor.image_processor, json.loads(file.read_bytes()))
+        return processor
+
+    def limit_pixels(self, images: Any, max_pixels: int | None) -> None:
+        """Changes the image processor `images`. None asks for the family's default."""
+        if not self.keeps_picture_size:
+            if max_pixels is not None:
+                message = f"max_pixels cannot be set for {self.name}: its processor gives pictures fixed sizes."
+                raise VlmfarmError(ErrorCode.INVALID_REQUEST, message)
+            return
+        least, most = images.size["shortest_edge"], images.size["longest_edge"]
+        token_pixels = (images.patch_size * images.merge_size) ** 2
+        if max_pixels is None:
+            max_pixels = min(most, max(least, (self.default_picture_tokens or most) * token_pixels))
+        require_pixels(max_pixels, max(least, token_pixels))
+        images.size = SizeDict(shortest_edge=least, longest_edge=max_pixels)
+
+    @property
+    def max_pixels(self) -> int | None:
+        """None if it cannot be set."""
+        return int(self.processor.image_processor.size["longest_edge"]) if self.keeps_picture_size else None
+
+    @property
+    def picture_marker(self) -> str:
+        """What stands for a picture in a message that is one string."""
+        return f"{self.markers[0] if self.markers else self.processor.image_token}\n"
+
     @cached_property
     def processor(self) -> Any:
         with explained("Cannot load the model's processor and tokenizer"):
-            processor = self.load_processor()
+            processor = self.served_processor()
             drop_breaks(processor.tokenizer)
         return processor
 
@@ -100,17 +136,19 @@ class Family(ABC):
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
-        named = getattr(self.text_config, "eos_token_id", None)
-        if (path := self.folder / "generation_config.json").is_file():
-            with explained(f"Cannot read {path.name}"):
-                named = json.loads(path.read_bytes()).get("eos_token_id", named)
-        tokens = [*(named if isinstance(named, list) else [named]), self.tokenizer.eos_token_id]
-        return frozenset(token for token in tokens if token is not None)
+        named = self.generation_end_tokens() or token_list(getattr(self.text_config, "eos_token_id", None))
+        return frozenset([*named, *token_list(self.tokenizer.eos_token_id)])
+
+    def generation_end_tokens(self) -> list[int]:
+        """Those of generation_config.json: the only ones that GenAI and optimum-intel stop at."""
+        path = self.folder / "generation_config.json"
+        with explained(f"Cannot read {path.name}"):
+            return token_list(json.loads(path.read_bytes()).get("eos_token_id")) if path.is_file() else []
 
     # From a sample to the model's inputs.
 
     def encode(self, sample: Sample) -> Inputs:
-        """The chat prompt and pixels, as the published processor makes them and the PyTorch model takes them."""
+        """The chat prompt and pixels, as the processor makes them and the PyTorch model takes them."""
         pictures = [_not_too_thin(picture.open()) for picture in sample.pictures]
         with self._processor_lock, explained("The model's processor cannot prepare a sample"):
             return self.process(self.chat_prompt(self._content(sample)), pictures)
@@ -123,10 +161,12 @@ class Family(ABC):
             self.tokenizer.apply_chat_template(chat, chat_template=template, add_generation_prompt=True, tokenize=False)
         )
 
-    def process(self, text: str, pictures: list[Image], **options: Any) -> Inputs:
+    def process(self, text: str, pictures: list[Image]) -> Inputs:
         start = self.tokenizer.bos_token
-        options["add_special_tokens"] = not (start and text.startswith(start))
-        return dict(self.processor(text=text, images=pictures or None, return_tensors="pt", **options))
+        add_start = not (start and text.startswith(start))
+        return dict(
+            self.processor(text=text, images=pictures or None, return_tensors="pt", add_special_tokens=add_start)
+        )
 
     def _content(self, sample: Sample) -> list[dict[str, str]]:
         markers = [*self.markers, *self.tokenizer.get_added_vocab()]
@@ -237,10 +277,20 @@ class Family(ABC):
 
     def export_processor(self, out_dir: Path) -> tuple[Any, str | None]:
         """Write the processor's files. Gives the tokenizer and the chat template for OpenVINO's tokenizer."""
-        processor = self.load_processor()
+        processor = self.served_processor()
         processor.save_pretrained(out_dir)
         processor.image_processor.save_pretrained(out_dir)  # preprocessor_config.json, which GenAI reads
         return processor.tokenizer, processor.chat_template or processor.tokenizer.chat_template
+
+
+def token_list(value: int | list[int] | None) -> list[int]:
+    return [token for token in (value if isinstance(value, list) else [value]) if token is not None]
+
+
+def require_pixels(max_pixels: int, least: int) -> None:
+    if max_pixels < least:
+        message = f"max_pixels is {max_pixels:,}, and this model's processor gives a picture at least {least:,}."
+        raise VlmfarmError(ErrorCode.INVALID_REQUEST, message)
 
 
 def _not_too_thin(picture: Image) -> Image:

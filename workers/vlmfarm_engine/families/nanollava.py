@@ -58,7 +58,7 @@ class NanoLlava(AssembledFamily):
         side = self.vision_config.image_size
         return SiglipImageProcessorPil(size={"height": side, "width": side})
 
-    def process(self, text: str, pictures: list[Image.Image], **options: Any) -> Inputs:
+    def process(self, text: str, pictures: list[Image.Image]) -> Inputs:
         side = self.vision_config.image_size
         picture_ids = [self.image_token_id] * (side // self.vision_config.patch_size) ** 2
         ids, *rest = self.tokenizer(text.split(self.markers[0]), add_special_tokens=False).input_ids

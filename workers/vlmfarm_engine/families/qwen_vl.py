@@ -8,39 +8,22 @@ import openvino as ov
 import torch
 from openvino import opset13 as ops
 from optimum.exporters.openvino import model_configs
-from PIL.Image import Image, Resampling
 from torch import Tensor
 from transformers import vision_utils
-from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from transformers.models.qwen2_vl.modeling_qwen2_vl import VisionRotaryEmbedding
 
 from vlmfarm_engine.families import tracing
 from vlmfarm_engine.families.base import Family, Inputs
 from vlmfarm_engine.families.graphs import Graphs, input_named
 
-# The graphs take a mask of patches by patches: 1 GB at this many tokens, and 17 GB at the published limit.
-MAX_PICTURE_TOKENS = 4096
-
 
 class Qwen2Vl(Family):
     name = "qwen2_vl"
     served_by_genai = True
+    keeps_picture_size = True
+    # The graphs take up to two masks of patches by patches: 0.27 GB each at this limit, and 17 GB at the published one.
+    default_picture_tokens = 2048
     optimum_config: ClassVar[Any] = model_configs.Qwen2VLOpenVINOConfig
-
-    def process(self, text: str, pictures: list[Image], **options: Any) -> Inputs:
-        limit = MAX_PICTURE_TOKENS
-        images = self.processor.image_processor
-        unit = images.patch_size * images.merge_size
-        bounds = images.size["shortest_edge"], images.size["longest_edge"]
-        grids = [[side // unit for side in smart_resize(p.height, p.width, unit, *bounds)] for p in pictures]
-        if all(rows * columns <= limit for rows, columns in grids):
-            return super().process(text, pictures)
-        fitted = [_fit(rows, columns, limit) for rows, columns in grids]
-        pictures = [
-            picture.resize((columns * unit, rows * unit), Resampling.BICUBIC)
-            for picture, (rows, columns) in zip(pictures, fitted, strict=True)
-        ]
-        return super().process(text, pictures, do_resize=False)
 
     def positions(self, inputs: Inputs) -> Tensor:
         is_image = inputs["input_ids"][0] == self.image_token_id
@@ -134,13 +117,6 @@ class Qwen3Vl(Qwen2Vl):
             mask = ops.reshape(spread, shape, False)
             for consumer in consumers:
                 consumer.replace_source_output(mask.output(0))
-
-
-def _fit(rows: int, columns: int, limit: int) -> tuple[int, int]:
-    """A grid of about the same shape, with at most `limit` cells."""
-    scale = min(1.0, math.sqrt(limit / (rows * columns)))
-    rows, columns = (min(limit, max(1, int(side * scale))) for side in (rows, columns))
-    return rows, columns
 
 
 def _with_layer_inputs(features: Tensor, deepstack: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """Idefics3, SmolVLM and SmolVLM2: a picture is square tiles and an overview, each of a fixed number of tokens."""
 
 import hashlib
+import math
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -10,8 +11,9 @@ import openvino as ov
 import torch
 from torch import Tensor, nn
 from transformers import AutoImageProcessor
+from transformers.image_utils import SizeDict
 
-from vlmfarm_engine.families.base import Family, Inputs
+from vlmfarm_engine.families.base import Family, Inputs, require_pixels
 from vlmfarm_engine.families.graphs import Graphs, input_named
 from vlmfarm_engine.families.tracing import export_module
 
@@ -21,6 +23,20 @@ VISION = "vision_embeddings"
 class SmolVlm(Family):
     name = "smolvlm"
     served_by_genai = False
+
+    def limit_pixels(self, images: Any, max_pixels: int | None) -> None:
+        """Every picture is scaled to one longest edge, so a square one gets the most."""
+        if max_pixels is not None and max_pixels != self._most_pixels(images):
+            require_pixels(max_pixels, self._tile_size**2)
+            images.size = SizeDict(longest_edge=math.isqrt(max_pixels) // self._tile_size * self._tile_size)
+
+    @property
+    def max_pixels(self) -> int:
+        return self._most_pixels(self.processor.image_processor)
+
+    def _most_pixels(self, images: Any) -> int:
+        tiles = math.ceil(images.size["longest_edge"] / self._tile_size) if images.do_image_splitting else 1
+        return (tiles * self._tile_size) ** 2
 
     def decoder(self, model: Any) -> Any:
         return model.model.text_model

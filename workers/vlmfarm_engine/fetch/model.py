@@ -12,8 +12,8 @@ from typing import Any
 
 from vlmfarm_core.request import EngineRequest
 from vlmfarm_engine.cache import Cache, content_key
-from vlmfarm_engine.families import LINKED_CONFIG
-from vlmfarm_engine.fetch.files import file_digest, local_copy
+from vlmfarm_engine.families import LINKED_CONFIG, PIXEL_LIMIT
+from vlmfarm_engine.fetch.files import PinnedFiles
 from vlmfarm_engine.fetch.integrity import check_config, check_weights
 from vlmfarm_engine.fetch.linked import read_linked_config
 from vlmfarm_engine.fetch.overrides import Origins, with_processor, with_tokenizer
@@ -29,12 +29,14 @@ class ResolvedModel:
     revision: str
     """The hub commit, or a digest of the files of a folder or S3 prefix."""
     digest: str
-    """Of every file that is used, another processor's and tokenizer's too."""
+    """Of every file that is used, another processor's and tokenizer's too, and of the job's `max_pixels`."""
     weights_size: int
     is_export: bool
     _configs: Origins
     _weights: Origins
     _linked: dict[str, Any] | None
+    _max_pixels: int | None
+    _files: PinnedFiles
     _cache: Cache
 
     def configs(self) -> Path:
@@ -45,11 +47,15 @@ class ResolvedModel:
                 list(pool.map(partial(self._copy_config, folder), self._configs))
             if self._linked is not None:
                 (folder / LINKED_CONFIG).write_text(json.dumps(self._linked))
+            (folder / PIXEL_LIMIT).write_text(json.dumps(self._max_pixels))
 
         return self._cache.entry("configs", content_key(engine_version(), self.digest), collect)
 
     def checkpoint(self, on_progress: Callable[[float], None] = lambda _: None) -> Path:
-        """A folder with the small files, and links to the weights. `on_progress` hears the share that has arrived."""
+        """A folder with the small files, and links to copies of the weights.
+
+        `on_progress` hears the share that has arrived.
+        """
         configs = self.configs()
         weights, done = {}, 0
 
@@ -57,7 +63,7 @@ class ResolvedModel:
             on_progress(min(1.0, (done + arrived) / max(1, self.weights_size)))
 
         for path, source in self._weights.items():
-            file = local_copy(source, path, self._cache, report)
+            file = self._files.copy(source, path, report)
             check_weights(source, path, file)
             weights[path] = str(file)
             done += source.file(path).size
@@ -73,7 +79,7 @@ class ResolvedModel:
 
     def _copy_config(self, folder: Path, path: str) -> None:
         source = self._configs[path]
-        file = local_copy(source, path, self._cache)
+        file = self._files.copy(source, path)
         check_config(source, path, file)
         (folder / path).parent.mkdir(exist_ok=True)
         # Windows editors add a byte-order mark, which transformers cannot read.
@@ -84,9 +90,10 @@ def resolve_model(request: EngineRequest, cache: Cache) -> ResolvedModel:
     """Downloads nothing but configs and the index of a sharded checkpoint."""
     spec, roots = request.spec, request.source_roots
     source = open_source(spec.model, roots, spec.revision)
-    files = model_files(source, lambda path: local_copy(source, path, cache).read_bytes())
+    pinned = PinnedFiles(cache)
+    files = model_files(source, partial(pinned.read, source))
     origins: Origins = dict.fromkeys(files.configs + files.weights, source)
-    revision = source.commit or _digest(origins, cache)
+    revision = source.commit or _digest(origins, pinned)
 
     def other(name: str) -> Source:
         return source if name == spec.model else open_source(name, roots)
@@ -96,20 +103,22 @@ def resolve_model(request: EngineRequest, cache: Cache) -> ResolvedModel:
     if spec.tokenizer:
         origins = with_tokenizer(origins, other(spec.tokenizer))
     weights = {path: origins[path] for path in files.weights if path in origins}
-    linked = read_linked_config(source, roots, cache)
+    linked = read_linked_config(source, roots, pinned)
     return ResolvedModel(
         revision=revision,
-        digest=content_key(_digest(origins, cache), linked),
+        digest=content_key(_digest(origins, pinned), linked, spec.max_pixels),
         weights_size=sum(source.file(path).size for path in weights),
         is_export=files.is_export,
         _configs={path: origin for path, origin in origins.items() if path not in weights},
         _weights=weights,
         _linked=linked,
+        _max_pixels=spec.max_pixels,
+        _files=pinned,
         _cache=cache,
     )
 
 
-def _digest(origins: Origins, cache: Cache) -> str:
+def _digest(origins: Origins, files: PinnedFiles) -> str:
     with ThreadPoolExecutor(_THREADS) as pool:
-        digests = pool.map(lambda path: file_digest(origins[path], path, cache), origins)
+        digests = pool.map(lambda path: files.digest(origins[path], path), origins)
         return content_key(dict(zip(origins, digests, strict=True)))

@@ -10,7 +10,6 @@ import jinja2
 
 from vlmfarm_core.manifest import VERDICT_MEANINGS, Manifest
 from vlmfarm_engine.report.plot import layer_plot
-from vlmfarm_engine.runtime.graphs import model_graphs
 from vlmfarm_engine.sample import Picture
 
 REPORT = "report.html"
@@ -18,13 +17,11 @@ MODEL_CARD = "README.md"
 _THUMBNAIL = (320, 320)
 
 
-def write_report(bundle: Path, manifest: Manifest, pictures: Sequence[Sequence[Picture]] = ()) -> None:
-    """`pictures` are those of `manifest.examples`. Call it before the files are listed, since it adds two."""
+def write_report(bundle: Path, manifest: Manifest, thumbnails: Sequence[Sequence[str]] = ()) -> None:
+    """`thumbnails` are those of `manifest.examples`. Call it before the files are listed, since it adds two."""
     parts = {
-        graph.stem.removeprefix("openvino_").removesuffix("_model").replace("_", " "): graph.with_suffix(".bin")
-        .stat()
-        .st_size
-        for graph in model_graphs(bundle)
+        weights.stem.removeprefix("openvino_").removesuffix("_model").replace("_", " "): weights.stat().st_size
+        for weights in sorted(bundle.glob("openvino_*_model.bin"))
     }
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
@@ -34,21 +31,21 @@ def write_report(bundle: Path, manifest: Manifest, pictures: Sequence[Sequence[P
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters.update(plain=_plain_markdown, thumbnail=_thumbnail)
+    templates.filters.update(plain=_plain_markdown)
     values = {
         "manifest": manifest,
         "meanings": VERDICT_MEANINGS,
         "parts": parts,
         "size": sum(parts.values()),
         "plot": layer_plot(manifest.layers),
-        "pictures": pictures,
+        "thumbnails": thumbnails,
         "by_genai": any(figures.runtime.startswith("GenAI") for figures in manifest.runtimes),
     }
     for name in (REPORT, MODEL_CARD):
         (bundle / name).write_text(templates.get_template(name).render(values), encoding="utf-8")
 
 
-def _thumbnail(picture: Picture) -> str:
+def thumbnail(picture: Picture) -> str:
     image = picture.open().copy()
     image.thumbnail(_THUMBNAIL)
     content = io.BytesIO()

@@ -29,7 +29,7 @@ class _Decoded:
 
 
 def ask(bundle: Path, question: str, images: Sequence[Path] = (), max_new_tokens: int = 128) -> str:
-    """The greedy answer of the stateful graph, with the processor as published and the runtime's default settings."""
+    """The greedy answer of the stateful graph, with the bundle's processor and the runtime's default settings."""
     if max_new_tokens < 1:
         raise VlmfarmError(ErrorCode.INVALID_REQUEST, f"max_new_tokens must be at least 1, not {max_new_tokens}.")
     if not question.strip():

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import openvino as ov
 import openvino_genai as genai
-import psutil
 
 from vlmfarm_core.parent import end_with_parent
 from vlmfarm_engine.runtime.serving import Reply, Served, Speed
@@ -50,12 +49,14 @@ def _reply(
     recorder = _Recorder()
     result = pipeline.generate(question, images=pictures, generation_config=config, streamer=recorder)
     tokens = Reply.of(recorder.tokens, end_tokens).tokens
+    if len(recorder.tokens) > len(tokens) + 1:
+        raise RuntimeError(f"It does not stop at the end token {recorder.tokens[len(tokens)]}.")
     return Reply(tokens, len(tokens) < max_tokens), result.perf_metrics.get_ttft().mean / 1000
 
 
 def _serve(request: dict[str, Any], folder: Path) -> dict[str, Any]:
     pipeline = genai.VLMPipeline(request["bundle"], "CPU", **request["properties"])
-    replies, first_token_seconds, decoding_seconds, memory = [], [], 0.0, 0
+    replies, first_token_seconds, decoding_seconds = [], [], 0.0
     for index, (question, max_tokens) in enumerate(zip(request["questions"], request["limits"], strict=True)):
         pictures = [ov.Tensor(pixels[None]) for pixels in np.load(folder / f"{index}.npz").values()]
         start = time.perf_counter()
@@ -63,16 +64,29 @@ def _serve(request: dict[str, Any], folder: Path) -> dict[str, Any]:
         decoding_seconds += time.perf_counter() - start - wait
         replies.append(reply)
         first_token_seconds.append(wait)
-        memory = max(memory, psutil.Process().memory_info().rss)
     decoded = sum(len(reply.tokens) + reply.ended - 1 for reply in replies)
     speed = decoded / decoding_seconds if decoded and decoding_seconds > 0 else None
-    return dataclasses.asdict(Served(replies, Speed(first_token_seconds[request["timed"]], speed, memory)))
+    return dataclasses.asdict(Served(replies, Speed(first_token_seconds[request["timed"]], speed, _peak_memory())))
+
+
+def _peak_memory() -> int:
+    """Of this process alone: `getrusage` would count its parent's size at the fork."""
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return 1024 * int(status["VmHWM"].split()[0])
 
 
 def _tokenize(request: dict[str, Any]) -> dict[str, Any]:
     tokenizer = genai.Tokenizer(request["bundle"])
     encodings = [tokenizer.encode(text, add_special_tokens=False) for text in request["texts"]]
+    templates = {}
+    if request["chats"]:
+        file = Path(request["bundle"], "chat_template.jinja").read_text(encoding="utf-8")
+        templates = {"openvino_tokenizer.xml, in GenAI": "", "chat_template.jinja, as Model Server reads it": file}
     return {
+        "chats": {
+            reader: [tokenizer.apply_chat_template(chat, True, template) for chat in request["chats"]]
+            for reader, template in templates.items()
+        },
         "tokens": [encoding.input_ids.data[0].tolist() for encoding in encodings],
         "texts": [tokenizer.decode(tokens) for tokens in request["tokens"]],
     }

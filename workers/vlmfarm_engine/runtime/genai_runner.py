@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -44,13 +45,21 @@ def serve_genai(
     return Served([Reply(**reply) for reply in served["replies"]], Speed(**served["speed"]))
 
 
+@dataclass(frozen=True)
+class Tokenized:
+    tokens: list[list[int]]
+    texts: list[str]
+    chats: dict[str, list[str]]
+    """The prompts, by the template that made them and who reads it so."""
+
+
 def tokenize_in_genai(
-    bundle: Path, texts: Sequence[str], tokens: Sequence[list[int]]
-) -> tuple[list[list[int]], list[str]]:
-    """The tokens of each of `texts`, and the text of each of `tokens`."""
+    bundle: Path, texts: Sequence[str], tokens: Sequence[list[int]], chats: Sequence[list[dict[str, str]]]
+) -> Tokenized:
+    """The tokens of each of `texts`, the text of each of `tokens`, and the prompt of each of `chats`."""
     with tempfile.TemporaryDirectory(prefix=_FOLDER_PREFIX) as folder:
-        result = _run(Path(folder), task="tokenize", bundle=str(bundle), texts=texts, tokens=tokens)
-    return result["tokens"], result["texts"]
+        request = {"bundle": str(bundle), "texts": texts, "tokens": tokens, "chats": chats}
+        return Tokenized(**_run(Path(folder), task="tokenize", **request))
 
 
 def _run(folder: Path, **request: object) -> Any:

@@ -1,6 +1,5 @@
 """Serves a bundle from its paged graph, several requests at once, with the runtime's default settings."""
 
-import hashlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from vlmfarm_core.files import file_sha256
 from vlmfarm_engine.cache import Cache, content_key
 from vlmfarm_engine.families.base import Family
 from vlmfarm_engine.prompt import Prompt, cached_prompt
@@ -91,8 +91,11 @@ class PagedRunner(GraphModel):
         return {row: continuation(fed, embed) for (row, fed), embed in zip(batch.items(), embeds, strict=True)}
 
     @_serving()
-    def speed(self, sample: Sample) -> Speed:
-        """Decoding goes on past an end token, so that a short answer is timed as well as a long one."""
+    def speed(self, sample: Sample, for_memory: Sequence[Sample] = ()) -> Speed:
+        """Decoding goes on past an end token, so that a short answer is timed as well as a long one.
+
+        The samples `for_memory` are served and not timed. OpenVINO keeps the buffers of the largest request.
+        """
         self.answer([super().embed(Sample(("Hello",)))], 2)  # Loads the processor and compiles the graphs.
         start = time.perf_counter()
         prompt = super().embed(sample)
@@ -113,6 +116,8 @@ class PagedRunner(GraphModel):
             return requests * _TIMED_STEPS / (time.perf_counter() - start)
 
         alone, together = tokens_per_second(1), tokens_per_second(_TIMED_REQUESTS)
+        for other in for_memory:
+            self.answer([GraphModel.embed(self, other)], 1)
         return Speed(seconds, alone, max(psutil.Process().memory_info().rss - self._resident_before, 0), together)
 
 
@@ -127,8 +132,4 @@ def _embedder_digests(folder: Path) -> dict[str, str]:
     graphs = [graph for graph in model_graphs(folder) if graph.name != LANGUAGE_GRAPH]
     files = [*graphs, *(graph.with_suffix(".bin") for graph in graphs)]
     files += [path for suffix in ("json", "jinja", "txt", "model") for path in folder.glob(f"*.{suffix}")]
-    digests = {}
-    for path in files:
-        with path.open("rb") as file:
-            digests[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return digests
+    return {path.name: file_sha256(path) for path in files}

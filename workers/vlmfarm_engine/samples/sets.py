@@ -8,15 +8,16 @@ from tempfile import TemporaryDirectory
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.request import EngineRequest
-from vlmfarm_engine.cache import Cache, content_key
-from vlmfarm_engine.fetch.files import file_digest
+from vlmfarm_core.spec import MAX_ARCHIVE_BYTES
+from vlmfarm_engine.cache import Cache
+from vlmfarm_engine.fetch.files import PinnedFiles
 from vlmfarm_engine.sample import Sample
 from vlmfarm_engine.samples.folder import SampleFolder
 from vlmfarm_engine.samples.layout import find_tables
 from vlmfarm_engine.samples.tables import TABLE_SUFFIXES
 from vlmfarm_storage.objects import open_store
 from vlmfarm_storage.sources import Source, check_dataset, open_source
-from vlmfarm_storage.sources.archive import not_uploaded, unpack
+from vlmfarm_storage.sources.archive import not_uploaded, too_large, unpack, upload_id
 from vlmfarm_storage.sources.folder import FolderSource
 
 _TEXTVQA = "lmms-lab/textvqa"
@@ -50,8 +51,13 @@ def _open(name: str, request: EngineRequest, cache: Cache) -> tuple[Source, list
     parent = FolderSource(file.parent, roots)
     if file.suffix.lower() in TABLE_SUFFIXES:
         return parent, [file.name]
-    key = content_key(file_digest(parent, file.name, cache))
-    return FolderSource(cache.entry("uploads", key, partial(unpack, file))), None
+    pinned = PinnedFiles(cache)
+    if file.stat().st_size > MAX_ARCHIVE_BYTES:
+        raise too_large()
+    key = pinned.digest(parent, file.name)
+    return FolderSource(
+        cache.entry("uploads", key, lambda folder: unpack(pinned.copy(parent, file.name), folder))
+    ), None
 
 
 def _unpack_upload(upload: str, uploads_url: str | None, folder: Path) -> None:
@@ -59,5 +65,15 @@ def _unpack_upload(upload: str, uploads_url: str | None, folder: Path) -> None:
     if store is None or not store.exists(upload):
         raise not_uploaded(upload)
     with TemporaryDirectory(dir=folder) as scratch:
-        store.get_file(upload, Path(scratch, "archive"))
-        unpack(Path(scratch, "archive"), folder)
+        store.get_file(upload, archive := Path(scratch, "archive"))
+        if not _holds(archive, upload):
+            message = f"The stored copy of the sample set {upload} is damaged. Upload it again, and retry the job."
+            raise VlmfarmError(ErrorCode.INVALID_DATASET, message)
+        unpack(archive, folder)
+
+
+def _holds(archive: Path, upload: str) -> bool:
+    try:
+        return upload_id(archive) == upload
+    except VlmfarmError:
+        return False

@@ -2,9 +2,12 @@
 
 import itertools
 import random
+from dataclasses import dataclass
 from typing import Any
 
-from vlmfarm_engine.sample import Sample
+from PIL.Image import Image, Resampling
+
+from vlmfarm_engine.sample import Picture, Sample
 
 SHORT = Sample(("What is the capital of France?",))
 MEDIUM = Sample(
@@ -15,12 +18,30 @@ MEDIUM = Sample(
     )
 )
 LONG_TOKENS = 1000
+PHONE_MEGAPIXELS, _PHONE_SIZE = 12, (4032, 3024)
 
 _NOTES_QUESTION = "Say in a few sentences what these notes are about."
 _WHO = ("the harbour pilot", "a young engineer", "the night guard", "our cook", "the ferry captain", "an inspector")
 _DID = ("repaired", "counted", "painted", "photographed", "moved", "tested", "cleaned")
 _WHAT = ("the signal lamps", "two fishing boats", "the old crane", "a stack of crates", "the fuel pumps")
 _WHEN = ("before dawn", "after lunch", "in heavy rain", "at low tide", "while the wind rose", "late in the evening")
+
+
+@dataclass(frozen=True)
+class _Enlarged:
+    picture: Picture
+
+    @property
+    def digest(self) -> str:
+        return f"{self.picture.digest} at {_PHONE_SIZE}"
+
+    def open(self) -> Image:
+        return self.picture.open().resize(_PHONE_SIZE, Resampling.NEAREST)
+
+
+def phone_photo(pictured: Sample) -> Sample:
+    """The same question, about its picture at the size that a phone takes."""
+    return Sample((_Enlarged(pictured.pictures[0]), pictured.question))
 
 
 def long_question(tokenizer: Any, tokens: int) -> str:

@@ -3,9 +3,11 @@
 from pathlib import Path
 
 import torch
+from jinja2 import TemplateError
 
 from vlmfarm_core.errors import VlmfarmError
 from vlmfarm_core.manifest import Check
+from vlmfarm_engine.chat_template import Chat, as_parts, render
 from vlmfarm_engine.families import open_family
 from vlmfarm_engine.families.base import Family, Inputs
 from vlmfarm_engine.page import PAGED_FILES
@@ -20,6 +22,9 @@ from vlmfarm_engine.verify.findings import conclude
 _CONFIGS = ("config.json", "preprocessor_config.json", "tokenizer_config.json")
 _PROCESSOR_FILES = ("generation_config.json", "processor_config.json", "tokenizer.json", "chat_template.*")
 _PHRASES = ("What is written on the sign?", "The total is 1,234.56 on line 7.", "Größe, café, 你好")
+_TEMPLATE = "chat_template.jinja"
+_TURNS = [{"role": role, "content": text} for role, text in zip(("user", "assistant", "user"), _PHRASES, strict=True)]
+_CHATS: list[Chat] = [_TURNS[:1], _TURNS]
 
 
 def check_files(bundle: Path, float_export: Path) -> Check:
@@ -39,10 +44,11 @@ def check_processor(bundle: Path, source: Family, sample: Sample) -> Check:
     try:
         family = open_family(bundle)
         actual = family.encode(sample)
-        problems = [] if family.end_tokens == source.end_tokens else ["generation_config.json has other end tokens"]
+        stops_alike = set(family.generation_end_tokens()) == source.end_tokens
+        problems = [] if stops_alike else ["generation_config.json has other end tokens than the source"]
     except VlmfarmError as error:
         return conclude("processor", [f"preprocessor_config.json or another processor file is unusable: {error}"], "")
-    if not _same(actual, expected, "pixel_values"):
+    if not _same(actual, expected, "pixel_values") or family.max_pixels != source.max_pixels:
         problems.append("preprocessor_config.json or processor_config.json gives other pixels than the source's")
     if not _same(actual, expected, "input_ids"):
         problems.append("tokenizer.json or the chat template gives other tokens than the source's")
@@ -60,16 +66,41 @@ def _same(actual: Inputs, expected: Inputs, key: str) -> bool:
 def check_tokenizers(bundle: Path, source: Family) -> Check:
     encoder, decoder = TOKENIZER_GRAPHS
     own_tokens = [source.tokenizer.encode(phrase, add_special_tokens=False) for phrase in _PHRASES]
+    chats = _CHATS if source.served_by_genai and (bundle / _TEMPLATE).is_file() else []
     try:
-        results = tokenize_in_genai(bundle, _PHRASES, own_tokens)
+        results = tokenize_in_genai(bundle, _PHRASES, own_tokens, chats)
     except ServingError as error:
-        return conclude("tokenizers", [f"{encoder} or {decoder} does not run: {error}"], "")
-    problems = []
-    for phrase, tokens, their_tokens, their_text in zip(_PHRASES, own_tokens, *results, strict=True):
+        return conclude("tokenizers", [f"{encoder}, {decoder} or the chat template does not run: {error}"], "")
+    problems = _template_problems(bundle, source, results.chats)
+    for phrase, tokens, their_tokens, their_text in zip(
+        _PHRASES, own_tokens, results.tokens, results.texts, strict=True
+    ):
         text = answer_text(source, tokens)
         # SentencePiece conversions may differ in the space before the first word, which does no harm.
         if answer_text(source, their_tokens) != text or abs(len(their_tokens) - len(tokens)) > 1:
             problems.append(f"{encoder} splits {phrase!r} unlike the source's tokenizer")
         if their_text.strip() != text:
             problems.append(f"{decoder} does not give back {phrase!r}")
-    return conclude("tokenizers", problems, "OpenVINO's tokenizer and detokenizer agree with the source's.")
+    return conclude("tokenizers", problems, "OpenVINO's tokenizers and the chat template agree with the source's.")
+
+
+def _template_problems(bundle: Path, source: Family, by_genai: dict[str, list[str]]) -> list[str]:
+    """Every reader must come to the source's tokens with no special token added, since the servers add none."""
+    if not (bundle / _TEMPLATE).is_file():
+        return []
+    template, tokenizer = (bundle / _TEMPLATE).read_text(encoding="utf-8"), source.tokenizer
+    with_lists = [[turn | {"content": as_parts(turn["content"])} for turn in chat] for chat in _CHATS]
+    try:
+        readings = {
+            f"{_TEMPLATE} in Jinja, given {form}": [render(tokenizer, template, chat) for chat in chats]
+            for form, chats in (("lists", with_lists), ("strings", _CHATS))
+        }
+    except (TemplateError, TypeError) as error:
+        return [f"{_TEMPLATE} does not render: {error}"]
+    expected = source.encode(Sample(_PHRASES[:1]))["input_ids"][0].tolist()
+    first = next(iter(readings.values()))
+    return [
+        f"{reader}, makes another prompt than the source's: {texts[0][-100:]!r}"
+        for reader, texts in (readings | by_genai).items()
+        if texts != first or tokenizer.encode(texts[0], add_special_tokens=False) != expected
+    ]

@@ -68,6 +68,8 @@ class Gate:
         self._float, self._source, self._budget = float_answers, float_answers.family, budget
         self.cases = self._cases(pictured)
         self.pictured = next(case for case in self.cases if case.sample.pictures)
+        # Where memory follows a picture's size, each runtime also serves a large one. Only its memory counts.
+        self._large = [cases.phone_photo(pictured)] if self._source.keeps_picture_size else []
         self._judged: dict[tuple[int, tuple[int, ...], bool], tuple[Tensor, Ending]] = {}
 
     def _cases(self, pictured: Sample) -> list[Case]:
@@ -88,37 +90,41 @@ class Gate:
         return chosen
 
     def time_paged(self, runner: PagedRunner) -> RuntimeFigures:
-        speed = runner.speed(self.pictured.sample)
-        return _figures(f"{_PAGED_RUNNER}, {runner.decoder.precision}", self.pictured, speed)
+        large = [] if runner.family.served_by_genai else self._large
+        speed = runner.speed(self.pictured.sample, large)
+        return _figures(f"{_PAGED_RUNNER}, {runner.decoder.precision}", self.pictured, speed, bool(large))
 
     def run(self, runner: PagedRunner) -> Iterator[Outcome]:
         """Stops at the first runtime that fails."""
         if not runner.family.served_by_genai:
-            yield self._try(_PAGED_RUNNER, runner.serve, self.cases, self.pictured)
+            yield self._try(_PAGED_RUNNER, runner.serve, self.cases, self.pictured, [])
             return
         runner.release()
-        chosen = self.cases
+        chosen, large = self.cases, self._large
         for name, config in genai_settings().items():
             self._float.model.release()
             # The first request pays for the runtime's warm-up, so it is never the timed one.
             timed = next((index for index, case in enumerate(chosen) if case.sample.pictures), len(chosen) - 1)
-            outcome = self._try(name, partial(serve_genai, runner.family, config, timed=timed), chosen, chosen[timed])
+            serve = partial(serve_genai, runner.family, config, timed=timed)
+            outcome = self._try(name, serve, chosen, chosen[timed], large)
             yield outcome
             if not outcome.check.passed:
                 return
-            chosen = self.cases[:_TEXT_CASES] if self._budget.frugal else self.cases
+            if self._budget.frugal:
+                chosen, large = self.cases[:_TEXT_CASES], []
 
-    def _try(self, name: str, serve: Serve, chosen: list[Case], timed: Case) -> Outcome:
+    def _try(self, name: str, serve: Serve, chosen: list[Case], timed: Case, large: list[Sample]) -> Outcome:
         samples = [case.sample for case in chosen]
         try:
-            served = serve(samples, [self._float.bundle_limit(sample) for sample in samples])
+            served = serve(samples + large, [self._float.bundle_limit(sample) for sample in samples] + [1] * len(large))
         except (ServingError, NotFiniteError) as error:
             return failed_to_serve(f"gate: {name}", error)
-        surprise, endings = zip(*(self._judge(index, reply) for index, reply in enumerate(served.replies)), strict=True)
+        replies = served.replies[: len(chosen)]
+        surprise, endings = zip(*(self._judge(index, reply) for index, reply in enumerate(replies)), strict=True)
         at_fault = faults(endings, self._float.ever_ran_away)
         problems = [
             f"on a prompt of {case} the answer {symptom}"
-            for index, (case, reply) in enumerate(zip(chosen, served.replies, strict=True))
+            for index, (case, reply) in enumerate(zip(chosen, replies, strict=True))
             if (symptom := self._symptom(reply, surprise[index], endings[index] if index in at_fault else None))
         ]
         # Later tokens follow from earlier ones, most of all in a loop, and would hide a bad start.
@@ -131,8 +137,8 @@ class Gate:
             f"On prompts of {'; '.join(map(str, chosen))}: the float model finds {int((pooled <= 1).sum())} of "
             f"{len(pooled)} tokens plausible. {count_runaways(endings)}"
         )
-        figures = _figures(name, timed, served.speed) if served.speed else None
-        return Outcome(conclude(f"gate: {name}", problems, fine), figures, served.replies)
+        figures = _figures(name, timed, served.speed, bool(large)) if served.speed else None
+        return Outcome(conclude(f"gate: {name}", problems, fine), figures, replies)
 
     def _judge(self, index: int, reply: Reply) -> tuple[Tensor, Ending]:
         """The float model reads each answer once, whichever runtimes give it."""
@@ -155,6 +161,11 @@ class Gate:
         return None
 
 
-def _figures(name: str, case: Case, speed: Speed) -> RuntimeFigures:
-    pictures = len(case.sample.pictures)
-    return RuntimeFigures(runtime=name, prompt_tokens=len(case.prompt), pictures=pictures, **asdict(speed))
+def _figures(name: str, case: Case, speed: Speed, with_phone_photo: bool) -> RuntimeFigures:
+    return RuntimeFigures(
+        runtime=name,
+        prompt_tokens=len(case.prompt),
+        pictures=len(case.sample.pictures),
+        photo_megapixels=cases.PHONE_MEGAPIXELS if with_phone_photo else None,
+        **asdict(speed),
+    )

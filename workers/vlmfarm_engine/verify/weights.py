@@ -7,7 +7,7 @@ import numpy as np
 
 from vlmfarm_core.manifest import Check
 from vlmfarm_core.spec import PER_CHANNEL, Quantization
-from vlmfarm_engine.graph_weights import Weight, graph_weights
+from vlmfarm_engine.graph_weights import HEAD, Weight, graph_weights
 from vlmfarm_engine.runtime.graphs import LANGUAGE_GRAPH, core, model_graphs
 from vlmfarm_engine.verify.findings import conclude
 
@@ -30,6 +30,10 @@ def check_precision(weights: Weights, recipe: Quantization) -> Check:
         counts = Counter(weight.precision for weight in matrices)
         part = graph.removeprefix("openvino_").removesuffix("_model.xml").replace("_", " ")
         summary.append(f"{part}: {', '.join(f'{count} {name}' for name, count in counts.most_common()) or 'none'}")
+    if recipe.weight_format not in ("fp32", "fp16") and all(
+        weight.is_float or weight.name == HEAD for weight in weights[LANGUAGE_GRAPH]
+    ):
+        problems.append(f"every layer in {LANGUAGE_GRAPH} was left in float, so it is not {recipe.weight_format}")
     return conclude("precision", problems, f"Matrices of each part. {'; '.join(summary)}.")
 
 

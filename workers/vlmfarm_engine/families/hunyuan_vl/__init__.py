@@ -17,6 +17,7 @@ from vlmfarm_engine.families.hunyuan_vl.vision import AnySizeTower
 class HunYuanVl(Family):
     name = "hunyuan_vl"
     served_by_genai = False
+    keeps_picture_size = True
 
     @property
     def axes(self) -> int:

@@ -45,7 +45,7 @@ class MiniCpmV(AssembledFamily):
     def load_image_processor(self) -> Slicer:
         return Slicer(**self.read_json("preprocessor_config.json") | {"image_size": self.vision_config.image_size})
 
-    def process(self, text: str, pictures: list[Image], **options: Any) -> Inputs:
+    def process(self, text: str, pictures: list[Image]) -> Inputs:
         """`pixel_values` is a list, since views differ in size."""
         slicer: Slicer = self.processor.image_processor
         room = PLACEHOLDER * self.queries

@@ -1,0 +1,28 @@
+"""What the client, the engine and the workers all do with files."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+FOLDER_LOCK = ".vlmfarm.lock"
+"""Held, inside a folder, by whoever puts a bundle there."""
+PULL_STAGING = ".vlmfarm-partial"
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Waits for a lock that leaves no file behind. A waiter whose file was removed makes a new one."""
+    with FileLock(path):
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows removes it only on release.
+                path.unlink()
