@@ -1,8 +1,11 @@
 """Who may call the API. Without tokens that is any program on this machine, but no web page of another site."""
 
 import ipaddress
+import logging
 import secrets
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Annotated, Any, get_args
 
 from fastapi import Depends, Request
@@ -13,6 +16,7 @@ from vlmfarm_core.jobs import Scope
 from vlmfarm_storage.records import tokens
 from vlmfarm_workers.services import Services
 
+log = logging.getLogger(__name__)
 _SCOPES = get_args(Scope)
 
 
@@ -20,6 +24,7 @@ _SCOPES = get_args(Scope)
 class Caller:
     name: str | None
     scope: Scope
+    secret: str | None = field(default=None, repr=False)
 
 
 class Access:
@@ -30,7 +35,8 @@ class Access:
 
     def needs_tokens(self) -> bool:
         """From the first token on, for good: revoking the last does not open the API."""
-        self._closed = self._closed or tokens.any_token(self._database)
+        with _outage_unexplained():
+            self._closed = self._closed or tokens.any_token(self._database)
         return self._closed
 
     def identify(self, secret: str | None) -> Caller:
@@ -39,10 +45,21 @@ class Access:
         if not secret:
             raise VlmfarmError(ErrorCode.UNAUTHORIZED, "This API needs a token: Authorization: Bearer TOKEN.")
         if self._admin_token and secrets.compare_digest(secret.encode(), self._admin_token.encode()):
-            return Caller("VLMFARM_ADMIN_TOKEN", "admin")
-        if token := tokens.find_token(self._database, secret):
-            return Caller(token.name, token.scope)
+            return Caller("VLMFARM_ADMIN_TOKEN", "admin", secret)
+        with _outage_unexplained():
+            if token := tokens.find_token(self._database, secret):
+                return Caller(token.name, token.scope, secret)
         raise VlmfarmError(ErrorCode.UNAUTHORIZED, "The token is unknown or has been revoked.")
+
+
+@contextmanager
+def _outage_unexplained() -> Iterator[None]:
+    """Nobody knows yet who is asking, so the database's host and user go to the log alone."""
+    try:
+        yield
+    except VlmfarmError as error:
+        log.warning("%s", error)
+        raise VlmfarmError(error.code, "The database does not answer. The API's log has the cause.") from None
 
 
 def is_loopback(host: str) -> bool:
@@ -84,6 +101,7 @@ async def _services(request: Request) -> Services:
 
 
 CAN_READ = _requires("read")
+Reader = Annotated[Caller, CAN_READ]
 Submitter = Annotated[Caller, _requires("submit")]
 Admin = Annotated[Caller, _requires("admin")]
 Farm = Annotated[Services, Depends(_services)]

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import mimetypes
 import re
+from collections.abc import Iterator
 from typing import Annotated
 from urllib.parse import quote
 
@@ -13,7 +14,7 @@ from fastapi.responses import StreamingResponse
 from vlmfarm_api.access import CAN_READ, Farm
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.jobs import Artifact, Page
-from vlmfarm_core.manifest import MANIFEST_NAME, BundleFile, Manifest
+from vlmfarm_core.manifest import BundleFile, stored_files
 from vlmfarm_storage.objects import ObjectStore
 from vlmfarm_storage.records import views
 from vlmfarm_storage.tables import ResultRow
@@ -34,7 +35,7 @@ def download_artifact(
     job_id: str, path: str, farm: Farm, wanted: Annotated[str, Header(alias="Range")] = ""
 ) -> StreamingResponse:
     result = views.get_result(farm.database, job_id)
-    if (file := next((file for file in _files(result) if file.path == path), None)) is None:
+    if (file := next((file for file in stored_files(result.manifest) if file.path == path), None)) is None:
         raise VlmfarmError(ErrorCode.NOT_FOUND, f"The bundle has no file {path!r}.")
     part = _byte_range(wanted, file.size)
     start, stop = part or (0, file.size)
@@ -42,6 +43,8 @@ def download_artifact(
     if part:
         headers["Content-Range"] = f"bytes {start}-{stop - 1}/{file.size}"
     chunks = farm.store.stream(f"{result.prefix}/{path}", *(part or ()))
+    if not part:  # Whoever asks for ranges must check their sum.
+        chunks = _checked(chunks, file)
     try:
         first = next(chunks, b"")  # while a failure can still be the answer
     except FileNotFoundError:
@@ -57,14 +60,20 @@ def artifacts_of(result: ResultRow, job_id: str, store: ObjectStore) -> list[Art
             url=f"/jobs/{job_id}/artifacts/{quote(file.path)}",
             direct_url=store.download_link(f"{result.prefix}/{file.path}"),
         )
-        for file in _files(result)
+        for file in stored_files(result.manifest)
     ]
 
 
-def _files(result: ResultRow) -> list[BundleFile]:
-    content = result.manifest.encode()
-    itself = BundleFile(path=MANIFEST_NAME, size=len(content), sha256=hashlib.sha256(content).hexdigest())
-    return [*Manifest.model_validate_json(content).files, itself]
+def _checked(chunks: Iterator[bytes], file: BundleFile) -> Iterator[bytes]:
+    """Holds back the last chunk, so that a damaged file never arrives whole."""
+    digest, held = hashlib.sha256(), b""
+    for chunk in chunks:
+        if held:
+            yield held
+        digest.update(held := chunk)
+    if digest.hexdigest() != file.sha256:
+        raise VlmfarmError(ErrorCode.INTERNAL, f"The stored {file.path} is damaged. Submit the job again.")
+    yield held
 
 
 def _byte_range(header: str, size: int) -> tuple[int, int] | None:

@@ -1,8 +1,9 @@
 """A job's events and log."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Header, Query, Request
@@ -10,7 +11,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import PlainTextResponse
 from fastapi.sse import EventSourceResponse, format_sse_event
 
-from vlmfarm_api.access import CAN_READ, Farm
+from vlmfarm_api.access import CAN_READ, Farm, Reader
 from vlmfarm_core.errors import VlmfarmError
 from vlmfarm_core.jobs import ENDED, LOG_CURSOR_HEADER, JobEvent, Page
 from vlmfarm_storage.database import Database
@@ -20,13 +21,14 @@ router = APIRouter(prefix="/jobs/{job_id}", tags=["jobs"], dependencies=[CAN_REA
 Cursor = Annotated[int, Query(ge=0, lt=2**53)]
 _PAGE = 10_000
 _POLL_SECONDS = 0.25
-_POLLS_TO_A_PING = 40
+_POLLS_TO_A_TOKEN_CHECK, _POLLS_TO_A_PING = 4, 40
 
 
 @router.get("/events", response_model=Page[JobEvent], responses={200: {"content": {"text/event-stream": {}}}})
 def list_events(
     job_id: str,
     farm: Farm,
+    caller: Reader,
     request: Request,
     after: Cursor = 0,
     limit: Annotated[int, Query(ge=1, le=_PAGE)] = _PAGE,
@@ -37,7 +39,8 @@ def list_events(
     if "text/event-stream" not in request.headers.get("accept", ""):
         return page
     headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-    return EventSourceResponse(_follow(farm.database, job_id, max(after, last_event_id)), headers=headers)
+    check_token = partial(request.app.state.access.identify, caller.secret)
+    return EventSourceResponse(_follow(farm.database, job_id, max(after, last_event_id), check_token), headers=headers)
 
 
 @router.get("/logs", response_class=PlainTextResponse)
@@ -47,11 +50,16 @@ def read_log(job_id: str, farm: Farm, after: Cursor = 0) -> PlainTextResponse:
     return PlainTextResponse(text, headers={LOG_CURSOR_HEADER: str(cursor), "X-Content-Type-Options": "nosniff"})
 
 
-async def _follow(database: Database, job_id: str, after: int) -> AsyncIterator[bytes]:
+async def _follow(
+    database: Database, job_id: str, after: int, check_token: Callable[[], object]
+) -> AsyncIterator[bytes]:
+    """A token that has been revoked gets no further event, and its stream ends within a second or two."""
     with suppress(VlmfarmError):  # the stream ends, and the client's next request says why
         while True:
-            for _ in range(_POLLS_TO_A_PING):
+            for poll in range(_POLLS_TO_A_PING):
                 page, status = await run_in_threadpool(views.list_events, database, job_id, after, _PAGE)
+                if page.items or poll % _POLLS_TO_A_TOKEN_CHECK == 0:
+                    await run_in_threadpool(check_token)
                 for event in page.items:
                     after = event.id
                     yield format_sse_event(data_str=event.model_dump_json(), id=str(after))

@@ -15,7 +15,7 @@ from vlmfarm_core.jobs import Job
 from vlmfarm_storage.layout import BUNDLES
 from vlmfarm_storage.records import jobs
 from vlmfarm_storage.sources import check_spec
-from vlmfarm_workers.registries.mlflow_rules import ModelVersion, job_for
+from vlmfarm_workers.registries.mlflow_rules import ModelVersion, idempotency_key, job_for
 from vlmfarm_workers.registries.webhook import signature
 
 log = logging.getLogger(__name__)
@@ -28,6 +28,7 @@ _SENDER = "registry:mlflow"
 class _Event(BaseModel):
     entity: str
     action: str
+    timestamp: JsonValue = None
     data: dict[str, JsonValue]
 
 
@@ -49,11 +50,12 @@ async def _signed_body(request: Request, farm: Farm) -> bytes:
 def receive_mlflow_event(body: Annotated[bytes, Depends(_signed_body)], farm: Farm) -> Job | Response:
     """Makes one job of a `model_version.created` event that a rule matches, however often it is sent."""
     try:
-        version = _new_version(body)
+        version, event_time = _new_version(body)
         if version is None or (spec := job_for(version, farm.settings, farm.store.uri(BUNDLES))) is None:
             return Response(status_code=204)
-        check_spec(spec, farm.settings.source_roots)
-        job = jobs.submit(farm.database, farm.settings, spec, _SENDER, version.address)
+        check_spec(spec, farm.source_roots)
+        key = idempotency_key(version, event_time, farm.settings)
+        job = jobs.submit(farm.database, farm.settings, spec, _SENDER, key)
     except VlmfarmError as error:
         log.warning("MLflow's webhook made no job: %s", error)  # MLflow shows our answer to nobody
         raise
@@ -61,11 +63,12 @@ def receive_mlflow_event(body: Annotated[bytes, Depends(_signed_body)], farm: Fa
     return job
 
 
-def _new_version(body: bytes) -> ModelVersion | None:
+def _new_version(body: bytes) -> tuple[ModelVersion | None, str]:
+    """With the time of the event, which MLflow's retries repeat."""
     try:
         event = _Event.model_validate_json(body)
         is_new_version = (event.entity, event.action) == ("model_version", "created")
-        return ModelVersion.model_validate(event.data) if is_new_version else None
+        return ModelVersion.model_validate(event.data) if is_new_version else None, str(event.timestamp)
     except ValidationError as error:
         fault = error.errors()[0]
         message = f"The body is not an MLflow event: {'.'.join(map(str, fault['loc']))}: {fault['msg']}"

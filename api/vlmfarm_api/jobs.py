@@ -30,8 +30,8 @@ def submit_job(
     idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
 ) -> Job:
     """Queues a job. The same `Idempotency-Key` again replays the first answer, or gives 422 for another body."""
-    check_spec(spec, farm.settings.source_roots)
-    check_uploads(spec, farm.store)
+    check_spec(spec, farm.source_roots)
+    check_uploads(spec, farm, caller)
     job = jobs.submit(farm.database, farm.settings, spec, caller.name, idempotency_key)
     farm.broker.announce_work()
     response.headers["Location"] = f"/jobs/{job.id}"
@@ -41,8 +41,8 @@ def submit_job(
 @router.post("/estimate")
 def estimate(spec: JobSpec, farm: Farm, _: Submitter) -> Placement:
     """What the job would need, and whether a live worker has that. Reads the model's config and runs nothing."""
-    check_spec(spec, farm.settings.source_roots)
-    needs = estimate_job(spec, farm.settings.source_roots)
+    check_spec(spec, farm.source_roots)
+    needs = estimate_job(spec, farm.source_roots)
     with farm.database.read() as session:
         waiting = workers.why_none_fits(workers.live_rooms(session), needs.memory, needs.disk)
     return Placement(**needs.model_dump(), fits=waiting is None, waiting=waiting)

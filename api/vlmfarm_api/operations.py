@@ -44,4 +44,8 @@ def ready(farm: Farm) -> dict[str, str]:
         # This route takes no token, so it names no host or user.
         cause = "does not answer" if error.code == ErrorCode.STORAGE_UNAVAILABLE else "needs `vlmfarm migrate`"
         raise VlmfarmError(ErrorCode.STORAGE_UNAVAILABLE, f"The database {cause}.") from error
+    try:
+        farm.refuse_other_store()
+    except VlmfarmError as error:
+        raise VlmfarmError(ErrorCode.STORAGE_UNAVAILABLE, "This process's store is not the farm's.") from error
     return {"status": "ok"}

@@ -26,7 +26,7 @@ def run_api(settings: Settings, host: str = "127.0.0.1", port: int = 8000) -> No
 
 def serve(settings: Settings, host: str = "127.0.0.1", port: int = 8000) -> None:
     """The API and one worker in one process, on a database that it migrates."""
-    services = Services(settings)
+    services = Services(settings, is_whole_farm=True)
     services.database.migrate()
     _run(services, host, port, with_worker=True)
 

@@ -123,6 +123,7 @@ def _store(settings: Settings) -> Outcome:
 
     store = open_store(settings.store_url)
     store.check()
+    _require_farms_store(settings)
     prefix = f"doctor-{uuid.uuid4().hex}"
     store.put_bytes(f"{prefix}/probe", b"probe")
     try:
@@ -132,6 +133,23 @@ def _store(settings: Settings) -> Outcome:
     if settings.database_url.startswith("postgres") and not settings.store_url.startswith("s3://"):
         return "note", f"{settings.store_url} is a folder: every node that shares the database must mount it"
     return "ok", f"{settings.store_url} can be written, read and cleaned"
+
+
+def _require_farms_store(settings: Settings) -> None:
+    from vlmfarm_storage.database import Database
+    from vlmfarm_storage.objects import open_store
+    from vlmfarm_storage.records.store_identity import check_store
+
+    try:
+        _database(settings)
+    except VlmfarmError:
+        return  # The database's own finding says why.
+    database = Database(settings.database_url)
+    if database.file is None or database.file.exists():
+        try:
+            check_store(database, open_store(settings.store_url))
+        finally:
+            database.engine.dispose()
 
 
 def _source_root(root: str, _: Settings) -> Outcome:

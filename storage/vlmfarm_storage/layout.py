@@ -2,6 +2,7 @@
 
 BUNDLES = "bundles"
 UPLOADS = "datasets"
+STORE_ID = "store-id"
 
 
 def bundle_prefix(job_id: str, attempt: int) -> str:

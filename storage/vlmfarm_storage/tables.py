@@ -164,18 +164,20 @@ class ModelRow(Base):
     result_id: Mapped[str | None] = mapped_column(ForeignKey("results.id", ondelete="SET NULL"))
     job_id: Mapped[str]
     parent: Mapped[str | None]
+    names: Mapped[dict[str, Any] | None]
+    """What its job called the model and the samples. Null in entries of 0.1.0, which take the manifest's."""
     created_at: Mapped[datetime] = mapped_column(default=now())
 
 
 class DeliveryRow(Base):
-    """What a webhook or a registry is to be told."""
+    """What a webhook or a registry is to be told. One that is pending outlives its job."""
 
     __tablename__ = "deliveries"
     __table_args__ = (Index(None, "target", "status", "due_at"), Index(None, "lane", "status", "number"))
 
     number: Mapped[int] = mapped_column(_SERIAL, primary_key=True)
     id: Mapped[str] = mapped_column(unique=True)
-    job_id: Mapped[str] = _job_key(index=True)
+    job_id: Mapped[str] = mapped_column(index=True)
     target: Mapped[str]
     event: Mapped[str]
     body: Mapped[str]
@@ -214,6 +216,27 @@ class TokenRow(Base):
     scope: Mapped[Scope] = mapped_column(Text)
     created_at: Mapped[datetime] = mapped_column(default=now())
     revoked_at: Mapped[datetime | None]
+
+
+class UploadOwnerRow(Base):
+    """A token that has sent a sample set. The store keeps one copy, however many have."""
+
+    __tablename__ = "upload_owners"
+
+    upload: Mapped[str] = mapped_column(primary_key=True)
+    owner: Mapped[str] = mapped_column(primary_key=True)
+
+
+class StoreRow(Base):
+    """The farm's one store, known by the id that it holds: one address can mean several disks."""
+
+    __tablename__ = "store"
+
+    number: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    """Always 1, so that there is no second row."""
+    id: Mapped[str]
+    uri: Mapped[str]
+    """Where it was when it was recorded, for messages."""
 
 
 class CounterRow(Base):

@@ -1,12 +1,17 @@
 import re
 
 import pytest
+from fastapi.testclient import TestClient
 
 from tests.support.api import api_client
+from tests.support.farm import Farm
+from tests.support.services import free_port
+from vlmfarm_api.app import create_app
 from vlmfarm_api.server import run_api
 from vlmfarm_core.errors import VlmfarmError
 from vlmfarm_core.settings import Settings
 from vlmfarm_storage.records.tokens import create_token, revoke_token
+from vlmfarm_workers.services import Services
 
 BODY = {"model": "org/model"}
 
@@ -74,3 +79,28 @@ def test_the_api_refuses_to_listen_beyond_loopback_without_tokens(tmp_path, monk
     monkeypatch.setattr("socket.create_server", lambda *_, **__: pytest.fail("it listened"))
     with pytest.raises(VlmfarmError, match="vlmfarm token create"):
         run_api(Settings(data_dir=tmp_path), "0.0.0.0")
+
+
+@pytest.mark.parametrize("path", ["/jobs", "/readyz"])
+@pytest.mark.parametrize("admin_token", [None, "t" * 16])
+def test_a_stranger_is_not_told_where_a_database_is_that_is_down(tmp_path, path, admin_token):
+    port = free_port()
+    settings = Settings(data_dir=tmp_path, database_url=f"postgresql://ann@127.0.0.1:{port}/x", admin_token=admin_token)
+    client = TestClient(create_app(Services(settings)), base_url="http://farm.example")
+
+    answer = client.get(path, headers={"Authorization": "Bearer junk"})
+
+    assert answer.status_code == 503
+    assert not re.search(f"127.0.0.1|{port}|\\bann\\b", answer.text)
+
+
+def test_a_revoked_tokens_stream_ends_without_another_event(tmp_path):
+    with Farm(tmp_path, admin_token="t" * 16) as farm:
+        token = {"Authorization": f"Bearer {create_token(farm.database, 'ann', 'read')}"}
+        model = farm.model(hold=True)
+        url = f"/jobs/{farm.submit(model)}/events"
+        with farm.http.stream("GET", url, headers=token | {"Accept": "text/event-stream"}) as stream:
+            lines = stream.iter_lines()
+            next(line for line in lines if "Layer 1 of 2" in line)
+            revoke_token(farm.database, "ann")
+            assert not [line for line in lines if line.startswith("data:")]

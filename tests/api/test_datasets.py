@@ -2,9 +2,10 @@ import os
 
 import pytest
 
-from tests.support.inputs import encoded, noise, select, tarred, write_files, zipped
+from tests.support.inputs import encoded, noise, refusal, select, tarred, write_files, zipped
 from tests.support.ledger import Ledger
 from vlmfarm_api import datasets
+from vlmfarm_storage.records.tokens import create_token
 from vlmfarm_storage.sources import archive
 
 FILES = {"set/a.png": encoded(noise(1)), "set/metadata.csv": "file_name,question\na.png,Why?\n"}
@@ -23,7 +24,7 @@ def test_an_upload_is_stored_once_and_the_engine_reads_it(ledger, tmp_path):
     assert [answer.status_code for answer in answers] == [201, 201]
     [upload] = {answer.json()["id"] for answer in answers}
     store = ledger.services.store
-    assert [stored.key for stored in store.list()] == [f"datasets/{upload}"]
+    assert [stored.key for stored in store.list("datasets")] == [f"datasets/{upload}"]
     [sample] = select(tmp_path, upload, uploads_url=store.uri("datasets"), source_roots=[]).calibration
     assert (sample.question, sample.pictures[0].open().tobytes()) == ("Why?", noise(1).tobytes())
 
@@ -57,3 +58,45 @@ def test_refusals_are_problems_and_store_nothing(ledger, monkeypatch):
 def test_an_upload_needs_a_token_where_the_api_has_them(tmp_path):
     with Ledger(tmp_path, admin_token="t" * 16) as ledger:
         assert ledger.http.post("/datasets", content=zipped(FILES)).status_code == 401
+
+
+def test_an_upload_serves_only_the_tokens_that_have_sent_it(ledger):
+    scopes = {"ann": "submit", "bob": "submit", "ops": "admin"}
+    ann, bob, ops = ({"Authorization": f"Bearer {create_token(ledger.database, *token)}"} for token in scopes.items())
+
+    def submit(who, section="quantization"):
+        return ledger.http.post("/jobs", json={"model": "org/tiny", section: {"dataset": upload}}, headers=who)
+
+    (file := ledger.settings.data_dir / "set.zip").write_bytes(zipped(FILES))
+    upload = archive.upload_id(file)
+    before_it_exists = submit(bob).json()
+    ledger.http.post("/datasets", content=zipped(FILES), headers=ann)
+
+    assert [submit(who).status_code for who in (ann, bob, ops)] == [202, 422, 202]
+    assert submit(bob).json() == submit(bob, "quality").json() == before_it_exists
+    ledger.http.post("/datasets", content=tarred(FILES), headers=bob)
+    assert [submit(who).status_code for who in (ann, bob)] == [202, 202]
+
+
+def test_no_path_leads_to_an_upload_even_under_the_source_roots(tmp_path):
+    with Ledger(tmp_path / "data", source_roots=[str(tmp_path)]) as ledger:
+        upload = ledger.http.post("/datasets", content=zipped(FILES)).json()["id"]
+        write_files(tmp_path, {"data/cache/a.png": encoded(noise(1)), "own/a.png": encoded(noise(2))})
+        roots = ledger.services.source_roots
+        for path, status in ((f"data/store/datasets/{upload}", 422), ("data/cache", 422), ("own", 202)):
+            body = {"model": "org/tiny", "quantization": {"dataset": str(tmp_path / path)}}
+            assert ledger.http.post("/jobs", json=body).status_code == status
+    assert refusal(select, tmp_path / "engine", tmp_path / "data", source_roots=roots).code == "source_not_allowed"
+
+
+@pytest.mark.parametrize("stored", [zipped(FILES)[:-40], zipped(FILES | {"set/a.png": encoded(noise(2))})], ids=len)
+def test_a_damaged_copy_is_not_used_and_sending_the_set_again_mends_it(ledger, tmp_path, stored):
+    upload, store = ledger.http.post("/datasets", content=zipped(FILES)).json()["id"], ledger.services.store
+    store.put_bytes(f"datasets/{upload}", stored)
+    places = {"uploads_url": store.uri("datasets"), "source_roots": []}
+    assert "is damaged. Upload it again" in refusal(select, tmp_path, upload, **places).message
+
+    ledger.http.post("/datasets", content=zipped(FILES))
+
+    [sample] = select(tmp_path, upload, **places).calibration
+    assert sample.pictures[0].open().tobytes() == noise(1).tobytes()

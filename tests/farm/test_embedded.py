@@ -3,11 +3,13 @@
 import json
 import os
 import subprocess
+from urllib.parse import quote
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.farm import Farm, kill
+from tests.support.inputs import flip_bit
 from tests.support.services import wait_until
 from vlmfarm_core.jobs import ENDED
 
@@ -147,6 +149,28 @@ def test_a_result_that_has_lost_a_file_is_not_shared(farm):
 
     assert not farm.wait(farm.submit(model))["result"]["shared"]
     farm.http.delete(f"/jobs/{first['id']}").raise_for_status()
+
+
+@pytest.mark.parametrize(
+    ("name", "outcome"),
+    [
+        ("paged/é #1.xml", "whole again"),
+        ("manifest.json", "whole again"),
+        ("openvino_language_model.bin", "stay damaged"),
+    ],
+)
+def test_a_result_with_a_flipped_bit_is_not_shared_or_served_and_is_mended_if_it_can_be(farm, tmp_path, name, outcome):
+    model = farm.model()  # Its weights differ on each run.
+    first = farm.wait(farm.submit(model))["id"]
+    flip_bit(farm.data_dir / "store/bundles" / f"{first}-1" / name)
+    assert "is damaged" in farm.http.get(f"/jobs/{first}/artifacts/{quote(name)}").json()["detail"]
+
+    second = farm.wait(farm.submit(model))
+
+    assert not second["result"]["shared"]
+    assert outcome in farm.events(second["id"], "notice")[0]["message"]
+    for job in (second["id"], first) if outcome == "whole again" else (second["id"],):
+        farm.download(job, tmp_path / job)
 
 
 def test_the_farm_is_killed_and_restarted(tmp_path):

@@ -93,3 +93,11 @@ def test_a_reader_that_polls_beside_many_writers_sees_each_entry_once(ledger):
                 break
     assert [entry["version"] for entry in seen] == list(range(1, 19))
     assert {entry["lineage"]["job_id"] for entry in seen} == {end.result() for end in ends}
+
+
+def test_the_lineage_of_a_shared_result_has_the_names_of_its_own_job(tmp_path):
+    with Ledger(tmp_path) as ledger:
+        ledger.succeed(ledger.succeed(), model="org/copy", quantization={"dataset": "textvqa"})
+        entries = ledger.http.get("/models").json()["items"]
+    names = [(entry["lineage"]["source"]["model"], entry["lineage"]["recipe"]["dataset"]) for entry in entries]
+    assert names == [("org/tiny", "builtin"), ("org/copy", "textvqa")]

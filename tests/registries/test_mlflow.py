@@ -187,3 +187,25 @@ def test_nothing_else_makes_a_job(inbound):
     ]
     assert [answer.status_code for answer, _ in answers] == [status for _, status in answers]
     assert inbound.http.get("/jobs").json()["items"] == []
+
+
+def test_a_model_that_is_deleted_and_made_again_gets_a_new_job(tmp_path, mlflow):
+    with Farm(tmp_path, **rule_settings(mlflow.url, [{"models": "remade"}])) as farm, mlflow.calling(farm, SECRET):
+        experiment = mlflow.call("POST", "experiments/create", name="remade", artifact_location=farm.sources.as_uri())
+        run = mlflow.call("POST", "runs/create", **experiment)["run"]["info"]["run_id"]
+        (logged := farm.sources / run / "artifacts").mkdir(parents=True)
+        farm.model().folder.rename(logged / "model")
+        for count in (1, 2):
+            assert mlflow.register("remade", f"runs:/{run}/model", run_id=run)["version"] == "1"
+            wait_until(lambda count=count: len(farm.get("/jobs")["items"]) == count, f"job {count}")
+            mlflow.call("DELETE", "registered-models/delete", name="remade")
+
+
+def test_a_deleted_bundle_is_not_registered(tmp_path, mlflow):
+    with Ledger(tmp_path, mlflow_url=mlflow.url) as ledger:
+        gone, first = ledger.succeed(name="gone"), ledger.succeed(name="kept")
+        ledger.succeed(first, name="other")
+        for job in (gone, first):
+            ledger.http.delete(f"/jobs/{job}")
+        ledger.deliver()
+    assert [len(mlflow.versions(name)) for name in ("gone", "kept", "other")] == [0, 1, 1]

@@ -5,12 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import pytest
+from sqlalchemy import select
 
 from tests.support.inputs import refusal
 from tests.support.ledger import Ledger
 from tests.support.registries import Receiver, replay
 from vlmfarm_core.settings import load_settings
 from vlmfarm_storage.records import deliveries
+from vlmfarm_storage.tables import DeliveryRow
 
 SECRET = "whsec_" + "A" * 44
 
@@ -102,3 +104,17 @@ def test_settings_that_cannot_work_stop_the_start(monkeypatch, variables, named)
     message = refusal(load_settings).message
     assert re.match(f"VLMFARM_{named}", message), message
     assert "c2hvcnQ" not in message
+
+
+def test_a_deleted_jobs_webhook_still_goes_out_and_is_then_forgotten(tmp_path, receiver):
+    receiver.statuses = [204, 500]
+    with ledger_for(tmp_path, receiver) as ledger:
+        told = ledger.succeed()
+        ledger.deliver()
+        untold = ledger.fail()
+        for job in (told, untold):
+            assert ledger.http.delete(f"/jobs/{job}").status_code == 204
+        ledger.deliver()
+        with ledger.database.read() as session:
+            assert session.scalars(select(DeliveryRow)).all() == []
+    assert [body["data"]["id"] for _, body in receiver.received] == [told, untold, untold]

@@ -1,6 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import select
@@ -8,11 +9,12 @@ from sqlalchemy import select
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.settings import Settings
 from vlmfarm_core.spec import JobSpec
+from vlmfarm_migrations import schema
 from vlmfarm_storage.database import Database
 from vlmfarm_storage.objects import open_store
 from vlmfarm_storage.records import attempts, jobs, sweeps, views, waiting, workers
 from vlmfarm_storage.records.attempts import LeaseLostError
-from vlmfarm_storage.tables import AttemptRow, Base, JobRow
+from vlmfarm_storage.tables import AttemptRow, Base, DeliveryRow, JobRow, UploadOwnerRow
 
 SETTINGS = Settings(retry_seconds=0)
 OUTAGE = VlmfarmError(ErrorCode.STORAGE_UNAVAILABLE, "Away.")
@@ -119,3 +121,27 @@ def test_a_damaged_database_file_is_named(tmp_path):
     (tmp_path / "db").write_text("not SQLite" * 100)
     with pytest.raises(VlmfarmError, match="not a database"):
         Database(f"sqlite:///{tmp_path}/db").migrate()
+
+
+def test_the_second_schema_gives_uploads_to_the_tokens_that_used_them_and_keeps_deliveries(empty_database):
+    one, two = (f"ds_{digit * 32}" for digit in "12")
+    specs = [
+        ("ann", {"quantization": {"dataset": one}, "quality": {"dataset": two}}),
+        ("ann", {"quantization": {"dataset": one}}),
+        ("bob", {"quality": {"dataset": two}, "metadata": {"dataset": one}}),
+        ("eve", {"quantization": {"dataset": f"/sets/{one}"}, "quality": {"dataset": None}}),
+        (None, {"quantization": {"dataset": one}}),
+    ]
+    with empty_database.write() as session:
+        command.upgrade(schema._configure(session.connection()), "0001")
+    for sender, spec in specs:
+        job = jobs.submit(empty_database, SETTINGS, JobSpec(model="org/model", **spec), sender)
+    with empty_database.write() as session:
+        session.add(DeliveryRow(id="msg_1", job_id=job.id, target="hook", event="job.failed", body="{}"))
+
+    empty_database.migrate()
+
+    with empty_database.read() as session:
+        owners = session.execute(select(UploadOwnerRow.upload, UploadOwnerRow.owner)).all()
+    assert set(owners) == {(one, "ann"), (two, "ann"), (two, "bob")}
+    assert [delivery.id for delivery in views.get_job(empty_database, job.id).deliveries] == ["msg_1"]

@@ -210,7 +210,7 @@ class Farm:
                 for result in session.scalars(select(ResultRow))
                 for file in [*json.loads(result.manifest)["files"], {"path": "manifest.json"}]
             }
-        stored = {key for key in self.stored_files() if not key.startswith("datasets/")}
+        stored = {key for key in self.stored_files() if not key.startswith(("datasets/", "store-id"))}
         found = {
             "missing files": published - stored,
             "orphan files": stored - published,

@@ -29,7 +29,7 @@ class Ledger:
         return self.http.get(f"/jobs/{job_id}").raise_for_status().json()
 
     def start(self, **fields):
-        job_id = self.http.post("/jobs", json={"model": "org/tiny", **fields}).raise_for_status().json()["id"]
+        job_id = self.http.post("/jobs", json={"model": "org/tiny"} | fields).raise_for_status().json()["id"]
         waiting.set_size(self.database, job_id, None)
         return attempts.claim(self.database, self.settings, job_id, "worker", 2**40)
 

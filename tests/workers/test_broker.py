@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.support.services import free_port
+from tests.support.services import Valkey, free_port
 from vlmfarm_core.errors import VlmfarmError
 from vlmfarm_core.settings import Settings
 from vlmfarm_workers.broker import Broker
@@ -42,3 +42,27 @@ def test_a_malformed_address_is_named_without_its_password(tmp_path, url):
     with pytest.raises(VlmfarmError, match="VLMFARM_BROKER_URL") as raised:
         Broker(Settings(data_dir=tmp_path, broker_url=url))
     assert "hunter2" not in str(raised.value)
+
+
+class TlsValkey(Valkey):
+    """Its certificate is self-signed, and names 127.0.0.1 alone."""
+
+    def command(self):
+        self.certificate, key, self.tls_port = self.folder / "certificate", self.folder / "key", free_port()
+        request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+        subprocess.run([*request.split(), "-keyout", key, "-out", self.certificate], check=True, capture_output=True)
+        files = ["--tls-cert-file", self.certificate, "--tls-key-file", key]
+        return [*super().command(), "--tls-port", str(self.tls_port), "--tls-auth-clients", "no", *files]
+
+
+def test_a_broker_behind_tls_must_have_a_trusted_certificate_for_its_name(tmp_path, valkey):
+    def check(host, query=""):
+        Broker(Settings(data_dir=tmp_path, broker_url=f"rediss://{host}:{server.tls_port}/0{query}")).check()
+
+    with TlsValkey(valkey.program) as server:
+        trusted = f"?ssl_ca_certs={server.certificate}"
+        check("127.0.0.1", trusted)
+        check("127.0.0.1", "?ssl_cert_reqs=none")
+        for host, query in (("127.0.0.1", ""), ("localhost", trusted)):
+            with pytest.raises(VlmfarmError, match="CERTIFICATE_VERIFY_FAILED"):
+                check(host, query)

@@ -11,17 +11,19 @@ from pydantic import ValidationError
 from tenacity import Retrying, retry_if_exception, wait_fixed
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
-from vlmfarm_core.progress import Failure, Progress, Resolved
+from vlmfarm_core.manifest import BundleFile
+from vlmfarm_core.progress import Failure, Notice, Progress, Resolved
 from vlmfarm_core.request import EngineRequest
 from vlmfarm_core.spec import CompressionSpec
 from vlmfarm_storage.layout import UPLOADS, bundle_prefix, progress_prefix
 from vlmfarm_storage.objects.folder import disk_errors
-from vlmfarm_storage.records import attempts, views
+from vlmfarm_storage.records import attempts, sweeps, views
 from vlmfarm_storage.records.attempts import Lease, LeaseLostError
+from vlmfarm_storage.tables import ResultRow
 from vlmfarm_workers.engine_process import EngineProcess
 from vlmfarm_workers.heartbeat import Heartbeat
 from vlmfarm_workers.machine import Machine
-from vlmfarm_workers.publishing import is_intact, is_outage, upload_bundle
+from vlmfarm_workers.publishing import damaged_files, is_outage, restore_files, upload_bundle
 from vlmfarm_workers.services import Services
 from vlmfarm_workers.slots import Slot
 
@@ -47,6 +49,7 @@ class Attempt:
         self, services: Services, lease: Lease, slot: Slot, folder: Path, worker_memory: int, cache_limit: int
     ) -> None:
         self.lease = lease
+        self._services = services
         self._database, self._store, self._settings = services.database, services.store, services.settings
         self._slot = slot
         self._folder = folder
@@ -56,6 +59,7 @@ class Attempt:
         self._engine: EngineProcess | None = None
         self._interruption: Exception | None = None
         self._fingerprint: str | None = None
+        self._damaged: tuple[ResultRow, list[BundleFile]] | None = None
         self._tags = {"job_id": lease.job_id, "attempt": lease.attempt}
 
     def run(self) -> None:
@@ -125,9 +129,9 @@ class Attempt:
             scratch_dir=self._folder / "scratch",
             cache_dir=self._settings.cache_dir,
             cache_limit=self._cache_limit,
-            progress_url=self._place(progress_prefix(self.lease.job_id)),
-            uploads_url=self._place(UPLOADS),
-            source_roots=self._settings.source_roots,
+            progress_url=self._services.place(progress_prefix(self.lease.job_id)),
+            uploads_url=self._services.place(UPLOADS),
+            source_roots=self._services.source_roots,
         )
         path = self._folder / "request.json"
         with disk_errors(self._folder):
@@ -135,14 +139,13 @@ class Attempt:
             path.write_text(request.model_dump_json(exclude_unset=True), encoding="utf-8")
         return path
 
-    def _place(self, prefix: str) -> str:
-        return f"{self._settings.store_url.rstrip('/')}/{prefix}"
-
     def _share_earlier_result(self, fingerprint: str) -> bool:
         self._fingerprint = fingerprint
         try:
-            result = views.latest_result(self._database, fingerprint)
-            if result is None or not is_intact(self._store, result.prefix, result.manifest):
+            if (result := views.latest_result(self._database, fingerprint)) is None:
+                return False
+            if damaged := damaged_files(self._store, result.prefix, result.manifest, self._proceed):
+                self._damaged = result, damaged
                 return False
             self._heartbeat.beat()
             return attempts.share(self._database, self.lease, result.id)
@@ -155,8 +158,22 @@ class Attempt:
         prefix = bundle_prefix(self.lease.job_id, self.lease.attempt)
         patience = self._settings.lease_seconds
         manifest = upload_bundle(self._folder / "bundle", self._store, prefix, patience, self._proceed)
+        if self._damaged:
+            self._mend(*self._damaged)
         uri = self._store.uri(prefix)
         self._record(lambda: attempts.publish(self._database, self.lease, manifest, uri, self._fingerprint))
+
+    def _mend(self, result: ResultRow, damaged: list[BundleFile]) -> None:
+        """The earlier result's jobs and feed entries still point at its files."""
+        try:
+            lost = restore_files(self._store, result.prefix, result.manifest, damaged, self._folder / "bundle")
+            sweeps.schedule_if_deleted(self._database, result)
+        except VlmfarmError as error:
+            log.warning("Cannot mend an earlier result: %s", error, extra=self._tags)
+            lost = damaged
+        outcome = f"These stay damaged: {', '.join(file.path for file in lost)}." if lost else "It is whole again."
+        message = f"The stored bundle of job {result.id} was damaged, so this job has made its own. {outcome}"
+        self._heartbeat.add_event(Notice(message=message))
 
     def _record_failure(self, error: VlmfarmError) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)  # first, since an embedded database shares a full disk

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
+from urllib.parse import parse_qsl, urlencode
 
 from celery import Celery
 from celery.worker import state
@@ -95,7 +96,7 @@ class Broker:
 def _celery_app(settings: Settings) -> Celery:
     app = Celery("vlmfarm", set_as_current=False)
     app.conf.update(
-        broker_url=settings.broker_url,
+        broker_url=";".join(map(_with_certificate_checks, settings.broker_url.split(";"))),
         broker_connection_max_retries=None,
         broker_connection_retry_on_startup=True,
         task_default_queue="vlmfarm",
@@ -117,3 +118,13 @@ def _celery_app(settings: Settings) -> Celery:
         with disk_errors(settings.data_dir):
             settings.data_dir.mkdir(parents=True, exist_ok=True)
     return app
+
+
+def _with_certificate_checks(url: str) -> str:
+    """kombu trusts any server of `rediss://` unless it is told not to. Options in the address still win."""
+    if not url.lower().startswith("rediss://"):
+        return url
+    address, _, query = url.partition("?")
+    options = {"ssl_cert_reqs": "required"} | dict(parse_qsl(query))
+    checks_name = options["ssl_cert_reqs"] not in ("none", "CERT_NONE")
+    return f"{address}?{urlencode({'ssl_check_hostname': checks_name} | options)}"

@@ -1,14 +1,17 @@
-"""Copies a finished bundle to the store, the manifest last."""
+"""Copies a finished bundle to the store, the manifest last, and checks one that is there."""
 
+import hashlib
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import compress
 from pathlib import Path
 
 from tenacity import Retrying, retry_if_exception, wait_fixed
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
-from vlmfarm_core.manifest import MANIFEST_NAME, Manifest
+from vlmfarm_core.files import file_sha256
+from vlmfarm_core.manifest import MANIFEST_NAME, BundleFile, Manifest, stored_files
 from vlmfarm_storage.objects import ObjectStore
 
 _FILES_AT_ONCE = 4
@@ -45,11 +48,35 @@ def upload_bundle(bundle: Path, store: ObjectStore, prefix: str, patience: float
     return text
 
 
-def is_intact(store: ObjectStore, prefix: str, manifest_text: str) -> bool:
-    """Whether a published bundle still has all its files."""
-    sizes = {found.key.removeprefix(f"{prefix}/"): found.size for found in store.list(prefix)}
-    files = Manifest.model_validate_json(manifest_text).files
-    return MANIFEST_NAME in sizes and all(sizes.get(file.path) == file.size for file in files)
+def damaged_files(store: ObjectStore, prefix: str, manifest_text: str, proceed: Callable[[], None]) -> list[BundleFile]:
+    """Those of a published bundle that are missing or fail their checksum. It reads them all."""
+
+    def is_damaged(file: BundleFile) -> bool:
+        digest = hashlib.sha256()
+        try:
+            for chunk in store.stream(f"{prefix}/{file.path}"):
+                proceed()
+                digest.update(chunk)
+        except FileNotFoundError:
+            return True
+        return digest.hexdigest() != file.sha256
+
+    files = stored_files(manifest_text)
+    with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+        return list(compress(files, pool.map(is_damaged, files)))
+
+
+def restore_files(
+    store: ObjectStore, prefix: str, manifest_text: str, damaged: list[BundleFile], bundle: Path
+) -> list[BundleFile]:
+    """Mends a published bundle from a new one of the same request. Gives the files that differ in the new one."""
+    alike = Manifest.model_validate_json((bundle / MANIFEST_NAME).read_bytes()).files
+    for file in damaged:
+        if file.path == MANIFEST_NAME:
+            store.put_bytes(f"{prefix}/{MANIFEST_NAME}", manifest_text.encode())
+        elif file in alike:
+            store.put_file(f"{prefix}/{file.path}", bundle / file.path)
+    return [file for file in damaged if file.path != MANIFEST_NAME and file not in alike]
 
 
 def _read_whole_bundle(bundle: Path) -> Manifest:
@@ -58,6 +85,8 @@ def _read_whole_bundle(bundle: Path) -> Manifest:
         for file in manifest.files:
             if (size := (bundle / file.path).stat().st_size) != file.size:
                 raise ValueError(f"{file.path} has {size} bytes, not {file.size}")
+            if file_sha256(bundle / file.path) != file.sha256:
+                raise ValueError(f"{file.path} fails its checksum")
     except (OSError, ValueError) as error:
         raise VlmfarmError(ErrorCode.INVALID_BUNDLE, f"The engine left no whole bundle: {error}") from error
     return manifest

@@ -34,4 +34,5 @@ class Reconciler:
             raise
 
     def sweep(self, job_id: str | None = None) -> None:
+        self._services.confirm_store()
         sweeps.sweep(self._services.database, self._services.store, self._services.settings.lease_seconds, job_id)

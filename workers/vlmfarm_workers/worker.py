@@ -39,7 +39,7 @@ def run_worker(settings: Settings) -> None:
     with Worker(services):
         Reconciler(services).start(stop)
         while not stop.wait(1):  # a signal that another thread takes does not wake this one
-            pass
+            services.refuse_other_store()  # if an outage kept that from being known at the start
 
 
 class Worker:
@@ -64,10 +64,6 @@ class Worker:
         self._draining = threading.Event()
 
     def __enter__(self) -> Self:
-        try:
-            self._services.store.check()
-        except VlmfarmError as error:  # said now, and not first by the job that needs it
-            log.warning("%s", error)
         self._services.broker.start_consuming(self._answer_message, self.id, self._slots.count)
         self._reporter = repeat(self._report, self._settings.lease_seconds / 6, self._draining)
         # No message comes for a job whose back-off is over, or whose message was lost or went to a smaller worker.
@@ -103,6 +99,7 @@ class Worker:
     def _work(self) -> None:
         """Runs jobs until none fits. One that needs the others' room waits for it, and is not overtaken."""
         while not self._draining.is_set() and self._slots.wait_for_free(timeout=0):
+            self._services.confirm_store()
             disk = self._workspace.disk()
             if (job := waiting.next_that_fits(self._database, self._slots.memory, disk)) is None:
                 return
@@ -135,7 +132,7 @@ class Worker:
 
     def _size(self, job: JobRow) -> None:
         try:
-            estimate = estimate_job(compression_spec(job.spec), self._settings.source_roots)
+            estimate = estimate_job(compression_spec(job.spec), self._services.source_roots)
         except Exception as error:  # no config, however odd, may block the queue
             log.info("no estimate: %s", error, extra={"job_id": job.id})
             estimate = None

@@ -49,11 +49,22 @@ def worker(data_dir: DataDir = None) -> None:
 
 
 @app.command(rich_help_panel=PANEL)
-def migrate(data_dir: DataDir = None) -> None:
+def migrate(
+    data_dir: DataDir = None,
+    new_store: Annotated[
+        bool, typer.Option("--new-store", help="Make VLMFARM_STORE_URL the farm's store, in place of a lost one.")
+    ] = False,
+) -> None:
     """Create the database's tables, or bring them up to date."""
     require_extra("api")
     from vlmfarm_core.settings import load_settings
     from vlmfarm_storage.database import Database
+    from vlmfarm_storage.objects import open_store
+    from vlmfarm_storage.records.store_identity import record_store
 
-    Database(load_settings(data_dir=data_dir).database_url).migrate()
+    settings = load_settings(data_dir=data_dir)
+    (database := Database(settings.database_url)).migrate()
     print("The database is up to date.")
+    if new_store:
+        record_store(database, store := open_store(settings.store_url), replace=True)
+        print(f"The farm's store is now {store.uri()}. Restart the API and the workers.")

@@ -3,7 +3,7 @@
 import uuid
 from dataclasses import dataclass
 
-from sqlalchemy import exists, select, update
+from sqlalchemy import delete, exists, select, update
 from sqlalchemy.orm import Session, aliased
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
@@ -69,6 +69,21 @@ def renew(database: Database, held: Claim, lease_seconds: float) -> bool:
 def settle(database: Database, held: Claim, status: DeliveryStatus, detail: str, retry_seconds: float = 0) -> None:
     delivered = {"delivered_at": now()} if status == "delivered" else {}
     _change(database, held, status=status, detail=detail, due_at=now(retry_seconds), claim=None, **delivered)
+    if status != "pending":
+        with database.write() as session:
+            if session.get(JobRow, held.job_id) is None:
+                session.execute(delete(DeliveryRow).filter_by(id=held.delivery_id))
+
+
+def forget_settled(session: Session, job_id: str) -> None:
+    """Of a job that is being deleted. Those that are pending still go out, and are forgotten then."""
+    session.execute(delete(DeliveryRow).filter_by(job_id=job_id).where(DeliveryRow.status != "pending"))
+
+
+def withdraw(session: Session, result_id: str) -> None:
+    """A bundle that is being deleted must not become a registry's newest version."""
+    about_it = DeliveryRow.body.contains(f'"result_id":"{result_id}"')
+    session.execute(delete(DeliveryRow).filter_by(target=MLFLOW, status="pending").where(about_it))
 
 
 def replay(database: Database, job_id: str, delivery_id: str) -> Delivery:

@@ -13,7 +13,7 @@ from vlmfarm_core.settings import Settings
 from vlmfarm_core.spec import JobSpec
 from vlmfarm_storage.clock import now
 from vlmfarm_storage.database import Database
-from vlmfarm_storage.records import sweeps, transitions
+from vlmfarm_storage.records import deliveries, sweeps, transitions
 from vlmfarm_storage.records.views import describe, find_job
 from vlmfarm_storage.tables import IdempotencyRow, JobRow, ResultRow
 
@@ -89,10 +89,12 @@ def delete(database: Database, job_id: str) -> None:
             raise VlmfarmError(ErrorCode.CONFLICT, f"The job is {job.status}: cancel it first.")
         # The lock keeps another job from starting to share the result.
         result = session.get(ResultRow, job.result_id, with_for_update=True) if job.result_id else None
+        deliveries.forget_settled(session, job_id)
         session.delete(job)
         session.flush()
         if result and not session.scalar(select(exists().where(JobRow.result_id == result.id))):
             sweeps.schedule(session, job_id, result.prefix)
+            deliveries.withdraw(session, result.id)
             session.delete(result)
 
 

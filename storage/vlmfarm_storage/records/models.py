@@ -5,7 +5,7 @@ import re
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from vlmfarm_core.manifest import Manifest
+from vlmfarm_core.manifest import Manifest, Names
 from vlmfarm_core.registries import Lineage, PublishedModel
 from vlmfarm_storage.database import Database
 from vlmfarm_storage.tables import JobRow, ModelRow, ResultRow
@@ -28,6 +28,7 @@ def add_to_feed(session: Session, job: JobRow, result: ResultRow) -> PublishedMo
             result_id=result.id,
             job_id=job.id,
             parent=job.spec.get("parent"),
+            names=Names.of(job.spec).model_dump(),
         )
         session.add(row)
         session.flush()
@@ -47,6 +48,8 @@ def read_feed(database: Database, after: int, limit: int, name: str | None) -> l
 
 def published_model(row: ModelRow, result: ResultRow) -> PublishedModel:
     manifest = Manifest.model_validate_json(result.manifest)
+    if row.names:
+        manifest = manifest.renamed(Names(**row.names))
     return PublishedModel(
         name=row.name,
         version=row.version,

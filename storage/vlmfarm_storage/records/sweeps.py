@@ -23,6 +23,13 @@ def schedule_leftovers(session: Session, job_id: str, attempt: int, due_at: date
         session.add(SweepRow(job_id=job_id, prefix=prefix, due_at=due_at))
 
 
+def schedule_if_deleted(database: Database, result: ResultRow) -> None:
+    """After a write to a published bundle, which its own sweep may have come before."""
+    with database.write() as session:
+        if session.get(ResultRow, result.id) is None:
+            schedule(session, result.id, result.prefix)
+
+
 def sweep(database: Database, store: ObjectStore, retry_seconds: float, job_id: str | None = None) -> None:
     """Does the sweeps that are due, of one job or all. One that is cut short comes due again."""
     due = select(SweepRow).where(SweepRow.due_at <= now()).order_by(SweepRow.due_at).limit(1)

@@ -1,6 +1,7 @@
 """Works out the job that a new MLflow model version asks for."""
 
-from contextlib import closing
+import hashlib
+from contextlib import closing, suppress
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
@@ -18,6 +19,7 @@ class ModelVersion(BaseModel):
     name: str = Field(min_length=1)
     version: str = Field(pattern=r"^[0-9]+$")
     source: str
+    run_id: str | None = None
     tags: dict[str, str] = {}
 
     @property
@@ -39,6 +41,19 @@ def job_for(version: ModelVersion, settings: Settings, bundles_uri: str) -> JobS
         fault = error.errors()[0]
         message = f"{version.address} makes no valid job: {'.'.join(map(str, fault['loc']))}: {fault['msg']}"
         raise VlmfarmError(ErrorCode.INVALID_REQUEST, message) from error
+
+
+def idempotency_key(version: ModelVersion, event_time: str, settings: Settings) -> str:
+    """A model that is deleted and made again counts from version 1 again, so its address is not enough.
+
+    The event does not say when the version was made. If MLflow cannot either, the event's own time stands in.
+    """
+    made = event_time
+    if settings.mlflow_url:
+        with suppress(DeliveryError), closing(MlflowApi(settings)) as api:
+            found = api.call("GET", "model-versions/get", name=version.name, version=version.version)
+            made = found["model_version"]["creation_timestamp"]
+    return hashlib.sha256(repr((version.address, version.source, version.run_id, made)).encode()).hexdigest()
 
 
 def _location(version: ModelVersion, settings: Settings) -> str:
