@@ -35,19 +35,22 @@ def model(folder):
     """Many of its tokens end an answer, so its answers have a few words."""
     model = shutil.copytree(checkpoint(FAMILY), folder / "model")
     tokenizer = open_family(model).tokenizer
-    ends = [tokenizer.eos_token_id, *range(100, len(tokenizer), 7)]
+    ends = [tokenizer.eos_token_id, *range(100, len(tokenizer), 3)]
     return write_files(model, {"generation_config.json": {"eos_token_id": ends}})
 
 
 @pytest.fixture(scope="module")
 def labelled(folder, model):
-    """Each label is the float model's own answer."""
+    """Each label is the float model's own answer, by a margin that int8 keeps on any CPU and int4 often does not."""
     export_float(model, folder / "export")
     graphs, rows, files = GraphModel(open_family(folder / "export"), EXACT), [], {}
-    for number in range(60):
+    for number in range(300):
         picture, question = Blotches(90 + number, 70), f"What is secret {number}?"
-        (answer,) = graphs.answer([graphs.embed(Sample([picture, question]))], 13)
-        if 3 < len(answer) < 13:
+        prompts = [graphs.embed(Sample([picture, question]))]
+        (answer,) = graphs.answer(prompts, 8)
+        (logits,) = graphs.logits(prompts, [answer])
+        margin = -logits.topk(2).values.diff().max() / logits.std()
+        if 1 < len(answer) < 8 and 0.05 < margin < 0.15:
             label = answer_text(graphs.family, answer, with_markup=True)
             rows.append({"file_name": f"{number}.png", "question": question, "answer": label})
             files[f"{number}.png"] = encoded(picture.open())

@@ -12,7 +12,6 @@ from vlmfarm_engine.families import open_family
 from vlmfarm_engine.families.base import Family, Inputs
 from vlmfarm_engine.page import PAGED_FILES
 from vlmfarm_engine.runtime.genai_runner import tokenize_in_genai
-from vlmfarm_engine.runtime.graph_model import answer_text
 from vlmfarm_engine.runtime.graphs import TOKENIZER_GRAPHS, model_graphs, require_written
 from vlmfarm_engine.runtime.paged_loader import PAGED_GRAPH
 from vlmfarm_engine.runtime.serving import ServingError
@@ -75,9 +74,9 @@ def check_tokenizers(bundle: Path, source: Family) -> Check:
     for phrase, tokens, their_tokens, their_text in zip(
         _PHRASES, own_tokens, results.tokens, results.texts, strict=True
     ):
-        text = answer_text(source, tokens)
+        text, read_back = (source.tokenizer.decode(own).strip() for own in (tokens, their_tokens))
         # SentencePiece conversions may differ in the space before the first word, which does no harm.
-        if answer_text(source, their_tokens) != text or abs(len(their_tokens) - len(tokens)) > 1:
+        if read_back != text or abs(len(their_tokens) - len(tokens)) > 1:
             problems.append(f"{encoder} splits {phrase!r} unlike the source's tokenizer")
         if their_text.strip() != text:
             problems.append(f"{decoder} does not give back {phrase!r}")
