@@ -16,7 +16,7 @@ _QUESTION_TOKENS, _ANSWER_TOKENS, _DECODING_STEPS = 30, 300, 512
 # Built-in samples join every calibration; half have a picture. The checks read five pictures, and each answer twice.
 _ANCHORS, _CHECKED_PICTURES, _CHECKED_TEXT_TOKENS = 4, 5, 7000
 # In operations for each weight of the language model.
-_DECODING_STEP, _SOLVING_A_TOKEN, _SOLVING_AN_INPUT, _GRID_SEARCH, _BEAM, _NNCF = 50, 6, 9, 7000, 2800, 240_000
+_DECODING_STEP, _SOLVING_A_TOKEN, _SOLVING_AN_INPUT, _GRID_SEARCH, _BEAM, _NNCF = 50, 8, 9, 7000, 2800, 240_000
 
 
 @dataclass(frozen=True)
