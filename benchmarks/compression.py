@@ -109,12 +109,12 @@ def plot(name: str, results: dict[str, Result], file: Path) -> None:
     axes = figure.subplots()
     for tool, colour, is_peer in (("vlmfarm", "#1769aa", False), ("optimum-cli", "#b3541e", True)):
         own = {method: result for method, result in results.items() if (method in PEER_FLAGS) == is_peer}
-        points = sorted((result["compared"], result["kl"], method) for method, result in own.items())
+        points = sorted((result["seconds"], result["kl"], method) for method, result in own.items())
         axes.plot(*list(zip(*points, strict=True))[:2], "o-", color=colour, label=tool)
         for seconds, kl, method in points:
             axes.annotate(method, (seconds, kl), (0, 8), textcoords="offset points", ha="center")
     axes.margins(0.15)
-    axes.set(title=name, xlabel="Seconds, less verify", ylabel="KL from the float model", xlim=0, ylim=0)
+    axes.set(title=name, xlabel="Seconds, checks included", ylabel="KL from the float model", xlim=0, ylim=0)
     axes.legend()
     figure.savefig(file, dpi=130)
 
