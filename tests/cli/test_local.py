@@ -112,7 +112,7 @@ def test_help_loads_nothing_slow():
     ],
 )
 def test_a_plain_install_has_the_client_and_names_the_extra_for_the_rest(line, code, words):
-    result = without("torch openvino numpy PIL boto3 sqlalchemy fastapi celery filelock psutil", *line.split())
+    result = without("torch openvino numpy PIL boto3 sqlalchemy fastapi celery psutil", *line.split())
 
     assert result.returncode == code
     assert words in result.stderr

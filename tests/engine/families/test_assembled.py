@@ -26,7 +26,7 @@ def test_genai_gives_our_tokens_at_awkward_sizes(name):
     model = GraphModel(family, EXACT)
     answers = model.answer([model.embed(sample) for sample in samples], 8)
 
-    replies = serve_genai(family, EXACT, samples, 8).replies
+    replies = serve_genai(family, EXACT, samples, [8] * len(samples)).replies
 
     assert [reply.tokens for reply in replies] == [[t for t in a if t not in family.end_tokens] for a in answers]
     assert len(set(map(tuple, answers))) > 8, "the answers must follow the pictures"

@@ -238,8 +238,18 @@ def test_a_bundle_that_genai_cannot_load_is_refused_with_its_reason(tmp_path):
     findings = verifier_of(float_export("llava")).run(bundle)
 
     assert (findings.passed, findings.repairable) == (False, False)
-    assert "the runtime cannot serve the bundle" in findings.cause
+    assert "the chat template does not run" in findings.cause
     assert "endfour" in findings.cause
+
+
+def test_a_bundle_that_genai_cannot_serve_is_refused_at_once(tmp_path, monkeypatch):
+    bundle = copy_of_bundle("llava", tmp_path)
+    monkeypatch.setattr(gate, "genai_settings", lambda: {"GenAI": {"ATTENTION_BACKEND": "unknown"}})
+
+    findings = verifier_of(float_export("llava")).run(bundle)
+
+    assert (findings.passed, findings.repairable) == (False, False)
+    assert "the runtime cannot serve the bundle" in findings.cause
 
 
 def test_a_model_with_flat_logits_passes_and_wrong_positions_in_it_do_not(tmp_path):

@@ -26,12 +26,19 @@ NAMES = tuple(BUILDERS)
 
 
 def build(name, out_dir, **sizes):
-    """Write a new checkpoint. `sizes` are fields of `parts.Sizes`."""
+    """Write a new checkpoint. `sizes` are fields of `parts.Sizes`.
+
+    Its answers never end. A random model would end by chance, where a rounded one does not, and whether that job is
+    then repaired would depend on the CPU.
+    """
     from tests.support.checkpoints.parts import Sizes
+    from vlmfarm_engine.families import open_family
 
     out_dir = Path(out_dir)
     out_dir.mkdir(parents=True, exist_ok=True)
-    resolve_name(f"{__name__}.{BUILDERS[name]}")(out_dir, Sizes(**sizes))
+    builder = resolve_name(f"{__name__}.{BUILDERS[name]}")
+    builder(out_dir, Sizes(**sizes))
+    builder(out_dir, Sizes(**sizes, unlikely_tokens=tuple(open_family(out_dir).end_tokens)))
     return out_dir
 
 
@@ -47,7 +54,8 @@ def float_export(name):
 
     source = checkpoint(name)
     engine = Path(sys.modules[export_float.__module__].__file__).parent
-    code = _digest([engine / "export.py", engine / "runtime/graphs.py", *sorted((engine / "families").rglob("*.py"))])
+    modules = [engine / name for name in ("export.py", "chat_template.py", "runtime/graphs.py")]
+    code = _digest([*modules, *sorted((engine / "families").rglob("*.py"))])
     return cached(f"{source.name}-export-{code}", lambda out_dir: export_float(source, out_dir))
 
 

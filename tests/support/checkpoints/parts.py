@@ -24,6 +24,7 @@ class Sizes:
     shards: int = 1
     pickled: bool = False
     seed: int = 0
+    unlikely_tokens: tuple = ()
 
     def text_config(self, vocabulary):
         return {
@@ -65,6 +66,8 @@ def write_weights(out_dir, shapes, sizes):
         for name, shape in shapes.items()
         if not (sizes.tied and name.endswith("lm_head.weight"))
     }
+    head = next(name for name in tensors if name.endswith("embed_tokens.weight" if sizes.tied else "lm_head.weight"))
+    tensors[head][list(sizes.unlikely_tokens)] /= 16
     stem, suffix, save = ("pytorch_model", "bin", torch.save) if sizes.pickled else ("model", "safetensors", _save)
     if sizes.shards == 1:
         save(tensors, out_dir / f"{stem}.{suffix}")
