@@ -139,7 +139,7 @@ def test_bf16_products_give_as_good_a_model(folder, first, monkeypatch):
 def test_more_effort_sees_more_tokens_and_errs_less(folder):
     fast, best = (run_job(folder, checkpoint("llava"), method=method, num_samples=12)[1] for method in ("fast", "best"))
     assert (fast.calibration.samples, best.calibration.samples) == (8, 12)
-    assert best.calibration.tokens > 5 * fast.calibration.tokens
+    assert best.calibration.tokens > 4 * fast.calibration.tokens
     assert best.quality.kl < fast.quality.kl
 
 

@@ -86,7 +86,8 @@ def test_an_empty_answer_in_genai_only_is_repaired_or_refused(jobs, monkeypatch,
     def serve(family, *arguments, real=gate.serve_genai, **options):
         if not curable or is_fragile(family.folder / LANGUAGE_GRAPH):
             family = open_family(shutil.copytree(family.folder, tmp_path / "as GenAI sees it", dirs_exist_ok=True))
-            favour_token(family.folder / LANGUAGE_GRAPH, family.tokenizer.eos_token_id)
+            (family.folder / "generation_config.json").write_text('{"eos_token_id": 100}')
+            favour_token(family.folder / LANGUAGE_GRAPH, 100)
         return real(family, *arguments, **options)
 
     monkeypatch.setattr(gate, "serve_genai", serve)
