@@ -1,6 +1,7 @@
 """What a server reads of a bundle beside its graphs: the chat template, the end tokens and the limit on pixels."""
 
 import json
+import random
 import shutil
 
 import numpy as np
@@ -17,11 +18,13 @@ from tests.support.checkpoints import checkpoint, float_export
 from tests.support.inputs import engine_request, refusal, write_files
 from tests.support.oracles import Blotches
 from vlmfarm_engine import pipeline
+from vlmfarm_engine.chat_template import render, serving_template
 from vlmfarm_engine.export import export_float
 from vlmfarm_engine.families import PIXEL_LIMIT, open_family
 from vlmfarm_engine.runtime.genai_runner import serve_genai
 from vlmfarm_engine.runtime.serving import ServingError
 from vlmfarm_engine.sample import Sample
+from vlmfarm_engine.verify.files import check_tokenizers
 
 QUESTION = "What is it?"
 AS_STRING = [{"role": "user", "content": QUESTION}]
@@ -37,9 +40,12 @@ def tokens_of(folder, *content):
     return open_family(folder).encode(Sample(content))["input_ids"][0].tolist()
 
 
+@pytest.mark.parametrize("legacy", [False, True])
 @pytest.mark.parametrize("template", LLAVA_TEMPLATES, ids=len)
-def test_every_reader_of_llavas_published_templates_comes_to_the_sources_tokens(tmp_path, template):
-    source = changed("llava", tmp_path / "source", {"chat_template.json": {"chat_template": template}})
+def test_every_reader_of_llavas_published_templates_comes_to_the_sources_tokens(tmp_path, template, legacy):
+    settings = json.loads((checkpoint("llava") / "tokenizer_config.json").read_text()) | {"legacy": legacy}
+    files = {"chat_template.json": {"chat_template": template}, "tokenizer_config.json": settings}
+    source = changed("llava", tmp_path / "source", files)
     export_float(source, export := tmp_path / "export")
     file, expected = (export / "chat_template.jinja").read_text(), tokens_of(source, QUESTION)
     tokenizer, processor = openvino_genai.Tokenizer(export), AutoProcessor.from_pretrained(export)
@@ -51,6 +57,7 @@ def test_every_reader_of_llavas_published_templates_comes_to_the_sources_tokens(
 
     for prompt in prompts:
         assert tokenizer.encode(prompt, add_special_tokens=False).input_ids.data[0].tolist() == expected
+    assert check_tokenizers(export, open_family(source)).passed  # It also reads a chat of several turns.
     # transformers, in one step and in two, gives one start token.
     in_one = processor.apply_chat_template(AS_LIST, add_generation_prompt=True, tokenize=True)
     in_two = processor(text=processor.apply_chat_template(AS_LIST, add_generation_prompt=True))["input_ids"]
@@ -144,3 +151,17 @@ def test_a_limit_that_the_processor_cannot_keep_is_refused(tmp_path, name, words
     request = engine_request(tmp_path, {"model": str(checkpoint(name)), "max_pixels": 100})
     error = refusal(pipeline.run, request, lambda event: None)
     assert (error.code, words in error.message) == ("invalid_request", True)
+
+
+def test_escapes_mean_in_genai_what_they_mean_in_jinja():
+    tokenizer = open_family(checkpoint("qwen2_vl")).tokenizer
+    genai = openvino_genai.Tokenizer(float_export("qwen2_vl"))
+    chance = random.Random(0)
+    for _ in range(50):
+        literal = "".join(chance.choices(["\\s", "\\\\", "\\n", "\\.", "\\'", "s", " "], k=5))
+        source = f"{literal}{{{{ messages[0]['content'] + '{literal}' }}}}"
+
+        template = serving_template(tokenizer, source, "<image>")
+
+        expected = render(tokenizer, source, AS_STRING)
+        assert render(tokenizer, template, AS_LIST) == genai.apply_chat_template(AS_STRING, True, template) == expected

@@ -5,6 +5,7 @@ published template seldom takes both. The servers also tokenize its text with no
 """
 
 import json
+import re
 from typing import Any
 
 from jinja2 import TemplateError
@@ -13,6 +14,8 @@ Chat = list[dict[str, Any]]
 
 _ROLES = ("system", "user", "assistant")
 _WORDS = "Some plain words"
+_CODE = re.compile(r"\{[{%].*?[%}]\}", re.DOTALL)
+_UNKNOWN_ESCAPE = re.compile(r"(?<!\\)((?:\\\\)*\\)(?![\\'\"abfnrtvxuUN0-7\n])")
 # Written in the part of Jinja that GenAI's own engine, minja, knows too. Other keys of a changed message are dropped.
 _CONVERT = """\
 {%- set converted = namespace(messages=[], content=none) -%}
@@ -47,6 +50,8 @@ def adds_start_token(tokenizer: Any) -> bool:
 
 def serving_template(tokenizer: Any, template: str, picture: str) -> str:
     """Takes strings and lists alike, and writes the start token. `picture` is what stands for one in a string."""
+    # Jinja keeps the backslash of an escape that it does not know, and minja drops it. Doubled, both keep it.
+    template = _CODE.sub(lambda code: _UNKNOWN_ESCAPE.sub(r"\1\\", code[0]), template)
     list_roles, string_roles = _roles_by_form(tokenizer, template)
     if list_roles or string_roles:
         values = {"LIST_ROLES": list_roles, "STRING_ROLES": string_roles, "PICTURE": picture}

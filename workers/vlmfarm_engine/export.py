@@ -78,6 +78,10 @@ def _write_chat_template(family: Family, tokenizer: Any, template: str | dict[st
     if adds_start_token(tokenizer):
         tokenizer.add_bos_token = False  # Or transformers would give a templated text a second one.
     tokenizer.save_pretrained(out_dir)
+    # transformers does not save this, and without it Mistral's tokenizer would put no space after a special token.
+    if getattr(tokenizer, "legacy", False):
+        file = out_dir / "tokenizer_config.json"
+        file.write_text(json.dumps(json.loads(file.read_bytes()) | {"legacy": True}, indent=2) + "\n", encoding="utf-8")
 
 
 def _write_generation_config(family: Family, out_dir: Path) -> None:

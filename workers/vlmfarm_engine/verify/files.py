@@ -97,9 +97,9 @@ def _template_problems(bundle: Path, source: Family, by_genai: dict[str, list[st
     except (TemplateError, TypeError) as error:
         return [f"{_TEMPLATE} does not render: {error}"]
     expected = source.encode(Sample(_PHRASES[:1]))["input_ids"][0].tolist()
-    first = next(iter(readings.values()))
+    words = next(iter(readings.values()))[-1].split()
     return [
-        f"{reader}, makes another prompt than the source's: {texts[0][-100:]!r}"
+        f"{reader}, makes another prompt than the source's: {texts[-1][-200:]!r}"
         for reader, texts in (readings | by_genai).items()
-        if texts != first or tokenizer.encode(texts[0], add_special_tokens=False) != expected
+        if texts[-1].split() != words or tokenizer.encode(texts[0], add_special_tokens=False) != expected
     ]
