@@ -21,8 +21,8 @@ def check_store(database: Database, store: ObjectStore) -> bool:
     """Whether the farm has recorded its store. Raises `conflict` if that is another than `store`."""
     with database.read() as session:
         recorded = session.get(StoreRow, 1)
-    if recorded and _read_id(store) != recorded.id:
-        raise _not_the_farms(store, f"it lacks the farm's {STORE_ID}, which was written to {recorded.uri}")
+    if recorded and not _has_id(store, recorded.id):
+        raise _not_the_farms(store, f"it lacks {STORE_ID}/{recorded.id}, which was written to {recorded.uri}")
     return recorded is not None
 
 
@@ -39,15 +39,11 @@ def join_store(database: Database, store: ObjectStore, is_chosen: bool) -> None:
 
 
 def record_store(database: Database, store: ObjectStore, replace: bool) -> None:
+    """The id is a file's name, and is written first: no slow or losing process can then overwrite the winner's."""
+    store.put_bytes(f"{STORE_ID}/{(store_id := uuid.uuid4().hex)}", store_id.encode())
+    row = StoreRow(number=1, id=store_id, uri=store.uri())
     with database.write() as session:
-        row = StoreRow(number=1, id="", uri=store.uri())
-        if replace:
-            row = session.merge(row)
-        session.add(row)
-        session.flush()  # From here on, others wait.
-        if (found := _read_id(store)) is None:
-            store.put_bytes(STORE_ID, (found := uuid.uuid4().hex).encode())
-        row.id = found
+        session.add(session.merge(row) if replace else row)
 
 
 def _require_results(database: Database, store: ObjectStore, is_chosen: bool) -> None:
@@ -63,12 +59,9 @@ def _require_results(database: Database, store: ObjectStore, is_chosen: bool) ->
         raise VlmfarmError(ErrorCode.CONFLICT, message)
 
 
-def _read_id(store: ObjectStore) -> str | None:
-    store.check()  # It gives up sooner than a read.
-    try:
-        return store.read(STORE_ID).decode(errors="replace").strip()
-    except FileNotFoundError:
-        return None
+def _has_id(store: ObjectStore, store_id: str) -> bool:
+    store.check()  # It gives up sooner, and tells a missing bucket from a missing file.
+    return store.exists(f"{STORE_ID}/{store_id}")
 
 
 def _not_the_farms(store: ObjectStore, evidence: str) -> VlmfarmError:
