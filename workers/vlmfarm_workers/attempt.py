@@ -98,7 +98,7 @@ class Attempt:
         command = [*self._settings.engine_command, str(self._write_request())]
         oom_kills = Machine().oom_kills()
         failure = None
-        with EngineProcess(command, self._slot.cpus, self._heartbeat.add_log) as self._engine:
+        with EngineProcess(command, self._slot.share, self._heartbeat.add_log) as self._engine:
             self._proceed()
             for event in self._engine.events():
                 if isinstance(event, Failure):

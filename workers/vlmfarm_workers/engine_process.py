@@ -13,6 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from vlmfarm_core.processes import ProcessGroup
 from vlmfarm_core.progress import EngineEvent
+from vlmfarm_workers.slots import CpuShare
 
 _EVENT: TypeAdapter[EngineEvent] = TypeAdapter(EngineEvent)
 _LONGEST_LINE = 256 * 1024
@@ -20,12 +21,12 @@ _FARM_SECRET = re.compile(r"VLMFARM_((DATABASE|BROKER|MLFLOW|WEBHOOK)_URLS?|.*TO
 
 
 class EngineProcess:
-    def __init__(self, command: list[str], cpus: frozenset[int], log: Callable[[str], None]) -> None:
+    def __init__(self, command: list[str], share: CpuShare, log: Callable[[str], None]) -> None:
         self.last_log_line = ""
         self._log = log
         self._group = ProcessGroup()
         try:
-            self._engine = self._start(command, cpus)
+            self._engine = self._start(command, share)
         except BaseException:
             self._group.close()
             raise
@@ -61,9 +62,10 @@ class EngineProcess:
     def kill(self) -> None:
         self._group.close()
 
-    def _start(self, command: list[str], cpus: frozenset[int]) -> subprocess.Popen[str]:
+    def _start(self, command: list[str], share: CpuShare) -> subprocess.Popen[str]:
+        environment = {name: value for name, value in os.environ.items() if not _FARM_SECRET.fullmatch(name)}
         own_cpus = os.sched_getaffinity(0)
-        os.sched_setaffinity(0, cpus)  # of this thread alone; the child inherits it before it counts its cores
+        os.sched_setaffinity(0, share.cpus)  # of this thread alone; the child inherits it
         try:
             return self._group.start(
                 command,
@@ -71,7 +73,7 @@ class EngineProcess:
                 stderr=subprocess.PIPE,
                 encoding="utf-8",
                 errors="replace",
-                env={name: value for name, value in os.environ.items() if not _FARM_SECRET.fullmatch(name)},
+                env=environment | {"OMP_NUM_THREADS": str(share.threads)},
             )
         finally:
             os.sched_setaffinity(0, own_cpus)

@@ -1,28 +1,15 @@
-"""What Linux says of the node that a worker runs on, within the worker's affinity and cgroups."""
+"""What Linux says of the memory of the node that a worker runs on, within the worker's cgroups."""
 
-import os
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-Core = frozenset[int]
-"""The logical CPUs of one physical core."""
-
 
 class Machine:
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
-
-    def numa_nodes(self, allowed: set[int] | None = None) -> list[list[Core]]:
-        nodes: defaultdict[str, defaultdict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
-        for cpu in sorted(allowed or os.sched_getaffinity(0)):
-            folder = self._root / f"sys/devices/system/cpu/cpu{cpu}"
-            node = next((link.name for link in folder.glob("node[0-9]*")), "")
-            nodes[node][_read(folder / "topology/thread_siblings_list") or str(cpu)].add(cpu)
-        return [[frozenset(core) for core in cores.values()] for cores in nodes.values()]
 
     def memory(self) -> int:
         limits = [

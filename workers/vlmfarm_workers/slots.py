@@ -5,16 +5,25 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from vlmfarm_workers.machine import Core
+from vlmfarm_engine.system.hardware import Core
 
 _CORES_PER_SLOT = 16
 
 
-def divide_cores(nodes: list[list[Core]], usable_cores: int, count: int | None = None) -> list[frozenset[int]]:
-    """The CPUs of each slot. No slot spans NUMA nodes, unless there are fewer slots than nodes."""
+@dataclass(frozen=True)
+class CpuShare:
+    cpus: frozenset[int]
+    """The logical CPUs that a job is pinned to."""
+    threads: int
+    """One to a physical core, or fewer if the slots share a quota."""
+
+
+def divide_cores(nodes: list[list[Core]], usable_cores: int, count: int | None = None) -> list[CpuShare]:
+    """A slot spans NUMA nodes only if one of them has few cores, or if there are fewer slots than nodes."""
+    nodes, all_cores = _join_small_nodes(nodes), sum(map(len, nodes))
     if count is None:
         count = sum(max(1, len(cores) // _CORES_PER_SLOT) for cores in nodes)
-        if usable_cores < sum(map(len, nodes)):  # a quota: the cores are not ours alone
+        if usable_cores < all_cores:  # a quota: the cores are not ours alone
             count = min(count, max(1, usable_cores // _CORES_PER_SLOT))
     if count < len(nodes):
         nodes = [[core for cores in nodes[first::count] for core in cores] for first in range(count)]
@@ -25,13 +34,23 @@ def divide_cores(nodes: list[list[Core]], usable_cores: int, count: int | None =
     for cores, share in zip(nodes, shares, strict=True):
         for index in range(share):
             start, stop = index * len(cores) // share, (index + 1) * len(cores) // share
-            slots.append(frozenset().union(*cores[start : max(stop, start + 1)]))
+            own = cores[start : max(stop, start + 1)]
+            threads = max(1, len(own) * min(usable_cores, all_cores) // all_cores)
+            slots.append(CpuShare(frozenset().union(*own), threads))
     return slots
+
+
+def _join_small_nodes(nodes: list[list[Core]]) -> list[list[Core]]:
+    """A cpuset may leave a node a core or two. A job there would lose far more than remote memory costs it."""
+    nodes = sorted(nodes, key=len, reverse=True)
+    while len(nodes) > 1 and len(nodes[-1]) < _CORES_PER_SLOT // 2:
+        nodes = sorted([*nodes[:-2], nodes[-2] + nodes[-1]], key=len, reverse=True)
+    return nodes
 
 
 @dataclass(eq=False)
 class Slot:
-    cpus: frozenset[int]
+    share: CpuShare
     memory: int = 0
     disk: int = 0
     had_company: bool = False
@@ -39,10 +58,10 @@ class Slot:
 
 
 class Slots:
-    def __init__(self, cpus: list[frozenset[int]], memory: int) -> None:
-        self.count = len(cpus)
+    def __init__(self, shares: list[CpuShare], memory: int) -> None:
+        self.count = len(shares)
         self.memory = memory
-        self._free = list(cpus)
+        self._free = list(shares)
         self._taken: list[Slot] = []
         self._changed = threading.Condition()
 
@@ -76,5 +95,5 @@ class Slots:
             if slot:
                 with self._changed:
                     self._taken.remove(slot)
-                    self._free.append(slot.cpus)
+                    self._free.append(slot.share)
                     self._changed.notify_all()

@@ -11,7 +11,7 @@ from vlmfarm_core.errors import VlmfarmError
 from vlmfarm_core.logs import configure_logs
 from vlmfarm_core.settings import Settings
 from vlmfarm_core.telemetry import opt_out_of_telemetry
-from vlmfarm_engine.system.hardware import cpu_name, granted_cores, instruction_sets
+from vlmfarm_engine.system.hardware import cpu_name, engine_threads, instruction_sets, numa_nodes
 from vlmfarm_storage.records import attempts, waiting, workers
 from vlmfarm_storage.records.attempts import Lease, LeaseLostError
 from vlmfarm_storage.tables import JobRow
@@ -47,10 +47,9 @@ class WorkerNode:
         self.id = f"{socket.gethostname()}-{secrets.token_hex(3)}"
         self._services = services
         self._database, self._settings = services.database, services.settings
-        machine = Machine()
-        cores = granted_cores()
-        cpus = divide_cores(machine.numa_nodes(), cores, self._settings.worker_slots)
-        self._slots = Slots(cpus, int(self._settings.worker_memory or machine.memory()))
+        cores = engine_threads()
+        shares = divide_cores(numa_nodes(), cores, self._settings.worker_slots)
+        self._slots = Slots(shares, int(self._settings.worker_memory or Machine().memory()))
         self._facts = {
             "host": socket.gethostname(),
             "cpu": cpu_name(),

@@ -2,6 +2,8 @@
 
 import os
 import platform
+import sys
+from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +13,10 @@ from typing import Self
 
 _INSTRUCTION_SETS = ("avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "amx_bf16", "amx_int8", "sve")
 _BF16_SETS = {"amx_bf16", "avx512_bf16"}
+_CPUS = Path("/sys/devices/system/cpu")
+
+Core = frozenset[int]
+"""The logical CPUs of one physical core."""
 
 
 @dataclass(frozen=True, order=True)
@@ -40,11 +46,23 @@ def multiplies_in_bf16() -> bool:
     return {"1": True, "0": False}.get(os.environ.get("VLMFARM_BF16", ""), native)
 
 
+def numa_nodes() -> list[list[Core]]:
+    """The physical cores within the affinity mask, by their NUMA node."""
+    nodes: defaultdict[str, defaultdict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
+    for cpu in sorted(os.sched_getaffinity(0)):
+        node = next((link.name for link in _CPUS.glob(f"cpu{cpu}/node[0-9]*")), "")
+        siblings = _CPUS / f"cpu{cpu}/topology/thread_siblings_list"
+        nodes[node][siblings.read_text() if siblings.exists() else str(cpu)].add(cpu)
+    return [[frozenset(core) for core in cores.values()] for cores in nodes.values()]
+
+
 def granted_cores() -> int:
     """Physical cores within the affinity mask and the cgroup's quota."""
     from joblib import cpu_count  # It imports NumPy, which a repeated request has no use for.
 
-    return int(cpu_count(only_physical_cores=True))
+    # Under a mask or a quota joblib counts hyperthreads, even when it is asked for physical cores.
+    granted = int(cpu_count(only_physical_cores=True))
+    return min(granted, sum(map(len, numa_nodes()))) if sys.platform == "linux" else granted
 
 
 def engine_threads() -> int:
