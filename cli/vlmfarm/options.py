@@ -15,6 +15,7 @@ _PLACES = {
     **{name: ("quantization", name) for name in Quantization.model_fields},
     "max_kl": ("quality", "max_kl"),
     "max_accuracy_drop": ("quality", "max_accuracy_drop"),
+    "smallest": ("quality", "smallest"),
     "metric": ("quality", "metric"),
     "quality_dataset": ("quality", "dataset"),
     "publish_samples": ("quality", "publish_samples"),

@@ -28,6 +28,9 @@ MODEL_FIELDS = ("model", "adapter", "processor", "tokenizer")
 """Those that name a source of model files."""
 PER_CHANNEL = -1
 
+SOLVER_BITS = {"int4": 4, "int3": 3, "int2": 2}
+"""The formats that our solver writes."""
+LEAST_BITS = min(SOLVER_BITS.values())
 NNCF_ALGORITHMS = ("awq", "scale_estimation", "gptq", "lora_correction")
 FIXED_GROUP_SIZES = {"int8": PER_CHANNEL, "mxfp4": 32, "mxfp8_e4m3": 32, "nvfp4": 16}
 _MIXING = ("ratio", "all_layers", "backup_precision", "sensitivity_metric")
@@ -89,7 +92,8 @@ class Quantization(Strict):
 
     @model_validator(mode="after")
     def _imply_method(self) -> Self:
-        nncf_only = self._changed(("weight_format", "all_layers", "sensitivity_metric", *NNCF_ALGORITHMS))
+        nncf_only = self._changed(("sensitivity_metric", *NNCF_ALGORITHMS))
+        nncf_only += [f"weight_format {self.weight_format}"] * (self.weight_format not in SOLVER_BITS)
         nncf_only += ["backup_precision none"] * (self.backup_precision == "none")
         nncf_only += ["group_size_fallback ignore"] * (self.group_size_fallback == "ignore")
         if nncf_only and self.method in ("fast", "best"):
@@ -113,6 +117,7 @@ class QualityTarget(Strict):
     max_accuracy_drop: float | None = Field(
         None, ge=0, lt=1, description="The most accuracy lost on labelled samples, as a share: 0.01 is one point."
     )
+    smallest: bool = Field(False, description="Look for the smallest bundle that meets the target, below int4 too.")
     metric: Metric | None = Field(None, description="How answers are scored. By default the labels' form decides.")
     dataset: str | None = Field(None, min_length=1, max_length=1024, description="A separate set for the checks.")
     publish_samples: bool = Field(False, description="Let the report show your own pictures and questions.")
@@ -138,6 +143,14 @@ class CompressionSpec(Strict):
     )
     quantization: Quantization = Field(default_factory=Quantization)
     quality: QualityTarget = Field(default_factory=QualityTarget)
+
+    @model_validator(mode="after")
+    def _refuse_contradictions(self) -> Self:
+        if self.quality.smallest and self.quantization.method == "nncf":
+            raise ValueError("smallest needs our solver, and this recipe runs in NNCF")
+        if self.quality.smallest and self.quantization.ratio < 1:
+            raise ValueError("smallest chooses each layer's precision, so it cannot be used with a ratio")
+        return self
 
 
 class JobSpec(CompressionSpec):

@@ -5,7 +5,7 @@ from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from vlmfarm_core.spec import NNCF_ALGORITHMS, Method, Quantization, SensitivityMetric, WeightFormat
+from vlmfarm_core.spec import NNCF_ALGORITHMS, CompressionSpec, Method, Quantization, SensitivityMetric, WeightFormat
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,8 @@ def test_flags_that_contradict_each_other_are_refused(flags, words):
         ({"awq": True}, "nncf", True),
         ({"method": "auto", "gptq": True}, "nncf", True),
         ({"weight_format": "int8", "group_size": -1}, "nncf", False),
-        ({"all_layers": True}, "nncf", False),
+        ({"all_layers": True, "weight_format": "int3"}, "auto", True),
+        ({"weight_format": "int2", "method": "nncf"}, "nncf", False),
         ({"group_size_fallback": "ignore"}, "nncf", False),
         ({"method": "nncf", "ratio": 0.8}, "nncf", False),
         ({"method": "nncf", "ratio": 0.8, "dataset": "textvqa"}, "nncf", True),
@@ -79,3 +80,9 @@ def test_a_recipe_survives_being_stored(flags, exclude_unset):
         reject()
 
     assert Quantization.model_validate_json(recipe.model_dump_json(exclude_unset=exclude_unset)) == recipe
+
+
+@pytest.mark.parametrize(("flags", "cause"), [({"awq": True}, "runs in NNCF"), ({"ratio": 0.5}, "with a ratio")])
+def test_smallest_is_refused_with_a_recipe_that_leaves_it_no_choice(flags, cause):
+    with pytest.raises(ValidationError, match=cause):
+        CompressionSpec(model="m", quantization=flags, quality={"smallest": True})

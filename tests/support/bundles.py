@@ -62,11 +62,12 @@ def _shared_cache():
 
 @dataclass
 class Verifier:
+    export: Path
     baseline: Baseline
     context: JobContext
 
     def run(self, bundle):
-        return verify(bundle, self.baseline, self.context)
+        return verify(bundle, self.export, self.baseline, self.context)
 
 
 def verifier_of(export, samples=None, budget=WHOLE_BUDGET, **spec):
@@ -76,7 +77,7 @@ def verifier_of(export, samples=None, budget=WHOLE_BUDGET, **spec):
     spec = CompressionSpec(model="m", **{"quantization": {"method": "nncf"}, **spec})
     scratch, cache = _shared_cache()
     context = JobContext(cache, Path(scratch.name), ProgressTracker(lambda event: None))
-    return Verifier(Baseline(GraphModel(family, EXACT), family, export, spec, selection, budget, context), context)
+    return Verifier(export, Baseline(GraphModel(family, EXACT), family, spec, selection, budget, context), context)
 
 
 def rewrite(graph, change):

@@ -58,7 +58,7 @@ class SpecFlags:
 
     weight_format: Annotated[
         str | None,
-        _recipe("--weight-format", "int4 (default), or any of NNCF's: int8, fp16, nf4, mxfp4...", "FORMAT"),
+        _recipe("--weight-format", "int4 (default), int3, int2, or NNCF's: int8, fp16, nf4...", "FORMAT"),
     ] = None
     method: Annotated[
         str | None, _recipe("--method", "Our solver as auto (default), fast or best; or nncf.", "METHOD")
@@ -67,6 +67,7 @@ class SpecFlags:
         int | None, _recipe("--group-size", "Weights to a scale; -1 is per channel. Default: chosen per layer.", "N")
     ] = None
     sym: Annotated[bool | None, _recipe("--sym", "Symmetric weights, with no zero point.")] = None
+    all_layers: Annotated[bool | None, _recipe("--all-layers", "Use the chosen format for the head too.")] = None
     dataset: Annotated[
         str | None,
         _recipe("--dataset", "builtin (default), textvqa, a folder, table, archive, s3:// or an upload's id.", "SET"),
@@ -76,6 +77,9 @@ class SpecFlags:
     max_kl: Annotated[float | None, _quality("--max-kl", "The most KL from the float model, as served.", "KL")] = None
     max_accuracy_drop: Annotated[
         float | None, _quality("--max-accuracy-drop", "The most accuracy lost on labels: 0.01 is one point.", "SHARE")
+    ] = None
+    smallest: Annotated[
+        bool | None, _quality("--smallest", "Look for the smallest bundle that meets the target, below int4 too.")
     ] = None
     metric: MetricFlag = None
     quality_dataset: Annotated[str | None, _quality("--quality-dataset", "A separate set for the checks.", "SET")] = (
@@ -90,7 +94,6 @@ class SpecFlags:
     gptq: Annotated[bool | None, _nncf("--gptq", "NNCF's GPTQ.")] = None
     lora_correction: Annotated[bool | None, _nncf("--lora-correction", "Add low-rank corrections.")] = None
     ratio: Annotated[float | None, _nncf("--ratio", "The share of weights in the chosen format.", "SHARE")] = None
-    all_layers: Annotated[bool | None, _nncf("--all-layers", "Use the chosen format for the head too.")] = None
     group_size_fallback: Annotated[
         str | None,
         _nncf("--group-size-fallback", "Where the group does not fit: error, ignore or adjust.", "MODE"),

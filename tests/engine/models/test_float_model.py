@@ -1,21 +1,32 @@
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
-from tests.support.checkpoints import checkpoint
+from tests.support.checkpoints import checkpoint, float_export
 from tests.support.inputs import builtin_checks
+from vlmfarm_engine.models import attention, generation
 from vlmfarm_engine.models.batching import split_by_total
 from vlmfarm_engine.models.families.base.family import open_family
 from vlmfarm_engine.models.float_model.model import FloatModel
+from vlmfarm_engine.models.float_model.stepper import TorchStepper
+from vlmfarm_engine.models.generation import generate
+from vlmfarm_engine.models.graphs.compiled import EXACT
+from vlmfarm_engine.models.runtimes.paged_conversion import converted_decoder
+from vlmfarm_engine.models.runtimes.paged_stepper import PagedStepper
 from vlmfarm_engine.samples.sample import Sample
-from vlmfarm_engine.stages.calibrate.prompts import calibration_prompt
 from vlmfarm_engine.system.cache import Cache
 
 
 @pytest.fixture(scope="module", params=["llava", "qwen3_vl"])
-def model(request, tmp_path_factory):
+def name(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def model(name, tmp_path_factory):
     folder = tmp_path_factory.mktemp("reference")
     with Cache(folder, 10**9) as cache:
-        yield FloatModel(open_family(checkpoint(request.param)), "key", cache, folder)
+        yield FloatModel(open_family(checkpoint(name)), "key", cache, folder)
 
 
 @pytest.fixture(scope="module")
@@ -23,46 +34,95 @@ def prompts(model):
     return [model.embed(sample) for sample in [*builtin_checks(2), Sample(["Name a colour."])]]
 
 
+def greedy(model, prompt, answer):
+    """What a pass over the whole text predicts, with no help from the model's earlier answers."""
+    (batch,) = model.batches([prompt], [[answer]])
+    hidden = model.decoder.run(batch.embeds, batch.layout, batch.layer_inputs)
+    return model.decoder.logits(hidden[batch.layout.predicts])
+
+
+def exported_stepper(model, name):
+    return PagedStepper(converted_decoder(open_family(float_export(name)), EXACT), model.decoder.look_up)
+
+
 def test_batched_answers_are_the_greedy_ones(model, prompts):
-    answers = model.answer(prompts, 12)
-    for prompt, answer in zip(prompts, answers, strict=True):
-        assert model.logits([prompt], [answer])[0].argmax(-1).tolist() == answer
+    for prompt, answer in zip(prompts, model.answer(prompts, 12), strict=True):
+        expected = greedy(model, prompt, answer)
+        assert expected.argmax(-1).tolist() == answer
+        other = [*answer[:3], answer[3] + 1, *answer[4:]]
+        for tokens in (answer, answer[:5], other, [*answer, 7]):
+            (logits,) = model.logits([prompt], [tokens])
+            torch.testing.assert_close(logits, greedy(model, prompt, tokens), atol=1e-3, rtol=0)
 
 
-def test_answers_that_share_a_prompt_do_not_see_each_other(model, prompts):
-    answers = model.draw_answers(prompts[:1], 3, 10, temperature=1.0)[0]
+def test_a_right_draft_saves_the_decoding(name, model, prompts, monkeypatch):
+    expected = model.answer(prompts, 14)
+    monkeypatch.setattr(model, "open_drafter", lambda: exported_stepper(model, name))
+    monkeypatch.setattr(TorchStepper, "prefill", lambda *_: pytest.fail("PyTorch decoded"))
+    assert model.answer(prompts, 13) == [answer[:13] for answer in expected]
+
+
+def test_a_wrong_draft_never_becomes_the_float_models_answer(name, model, prompts, monkeypatch):
+    expected = model.answer(prompts, 16)
+    drafter = exported_stepper(model, name)
+    monkeypatch.setattr(drafter, "step", lambda *given, real=drafter.step: -real(*given))
+    monkeypatch.setattr(model, "open_drafter", lambda: drafter)
+    assert model.answer(prompts, 15) == [answer[:15] for answer in expected]
+
+
+def test_answers_that_share_a_prompt_do_not_see_each_other(name, model, prompts):
+    answers = generate(exported_stepper(model, name), prompts[:1], [10], (), count=3, temperature=1.0)
     assert len(set(map(tuple, answers))) == 3
     (batch,) = model.batches(prompts[:1], [answers])
     hidden = model.decoder.run(batch.embeds, batch.layout, batch.layer_inputs)
-    for branch, answer in enumerate(answers, 1):
-        alone = model.logits(prompts[:1], [answer])[0][1:]
-        torch.testing.assert_close(
-            model.decoder.logits(hidden[batch.layout.branches == branch]), alone, atol=1e-3, rtol=0
-        )
-    greedy = model.draw_answers(prompts, 3, 10, temperature=0)
-    assert greedy == [[answer] * 3 for answer in model.answer(prompts, 10)]
+    for own, answer in zip(hidden.split(batch.layout.parts[0])[1:], answers, strict=True):
+        alone = greedy(model, prompts[0], answer)[1:]
+        torch.testing.assert_close(model.decoder.logits(own), alone, atol=1e-3, rtol=0)
 
 
-def test_answers_that_end_early_leave_the_others_as_they_were(model, prompts, monkeypatch):
-    whole = model.answer(prompts, 20)
-    ends = frozenset({whole[0][2], whole[2][9]})
-    monkeypatch.setattr(model.decoder, "end_tokens", ends)
+@pytest.mark.parametrize("cache_bytes", [1, 2**30])
+def test_answers_that_end_early_leave_the_others_as_they_were(name, model, prompts, monkeypatch, tmp_path, cache_bytes):
+    whole = model.answer(prompts, 40)
+    ends, limits = {whole[0][2], whole[2][9]}, [40, 35, 40]
+    stops = [next((place + 1 for place, token in enumerate(answer) if token in ends), 40) for answer in whole]
+    expected = [answer[: min(stop, limit)] for answer, stop, limit in zip(whole, stops, limits, strict=True)]
+    monkeypatch.setattr(generation, "KV_CACHE_BYTES", cache_bytes)
 
-    cut = model.draw_answers(prompts, 2, 20, temperature=0)
-
-    stops = [next((place + 1 for place, token in enumerate(answer) if token in ends), 20) for answer in whole]
     assert len(set(stops)) > 1
-    assert cut == [[answer[:stop]] * 2 for answer, stop in zip(whole, stops, strict=True)]
+    assert generate(TorchStepper(model.decoder, tmp_path), prompts, limits, ends) == expected
+    twice = generate(exported_stepper(model, name), prompts, limits, ends, count=2)
+    assert twice[::2] == twice[1::2] == expected
 
 
-def test_calibration_sees_pictures_in_bf16_and_the_checks_never_do(model, monkeypatch):
-    (sample,) = builtin_checks(1)
-    monkeypatch.setenv("VLMFARM_BF16", "1")
-    rounded, checked = calibration_prompt(model, sample), model.embed(sample)
-    monkeypatch.setenv("VLMFARM_BF16", "0")
-    exact = calibration_prompt(model, sample)
-    assert torch.equal(checked.embeds, exact.embeds)
-    assert 0 < (rounded.embeds - exact.embeds).norm() < 0.02 * exact.embeds.norm()
+def test_the_scratch_files_of_a_batch_are_bounded_in_bytes(model, prompts, monkeypatch, tmp_path):
+    stepper, sizes = TorchStepper(model.decoder, tmp_path), []
+    limit = 2 * (len(prompts[0]) + 4) * stepper.token_bytes
+    monkeypatch.setattr(generation, "KV_CACHE_BYTES", limit)
+
+    def prefill(*given, real=stepper.prefill):
+        logits = real(*given)
+        sizes.append(sum(sequence.cache.nbytes for sequence in stepper._sequences))
+        return logits
+
+    monkeypatch.setattr(stepper, "prefill", prefill)
+    generate(stepper, prompts[:1] * 5, [4] * 5, ())
+    assert sizes == [limit, limit, limit // 2]
+
+
+@pytest.mark.parametrize("intel", [False, True])
+@pytest.mark.parametrize(("queries", "keys", "is_causal"), [(700, 700, True), (90, 500, True), (1100, 1100, False)])
+def test_attention_is_the_same_in_either_library(monkeypatch, intel, queries, keys, is_causal):
+    monkeypatch.setattr(attention, "is_intel", lambda: intel)
+    torch.manual_seed(0)
+    query, (key, value) = torch.randn(1, 6, queries, 16), torch.randn(2, 1, 2, keys, 16)
+    visible = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries if is_causal else keys)
+    expected = scaled_dot_product_attention(query, key, value, visible, scale=0.3, enable_gqa=True)
+
+    torch.testing.assert_close(attention.attention(query, key, value, 0.3, is_causal), expected)
+    with attention.FastAttention():
+        given = None if visible.all() else visible
+        actual = scaled_dot_product_attention(query, key, value, attn_mask=given, scale=0.3, enable_gqa=True)
+    torch.testing.assert_close(actual, expected)
 
 
 def test_runs_cover_every_item_once():

@@ -22,6 +22,7 @@ from vlmfarm_engine.models.graphs.compiled import core
 from vlmfarm_engine.models.graphs.files import LANGUAGE_GRAPH
 from vlmfarm_engine.models.graphs.weights import graph_weights
 from vlmfarm_engine.pipeline.run import run as run_engine
+from vlmfarm_engine.stages.calibrate import sequences
 from vlmfarm_engine.stages.export.stage import ExportRunner
 
 
@@ -74,7 +75,13 @@ def test_the_graph_has_the_form_that_nncf_writes(folder, first, mode):
 
 
 def test_a_second_recipe_repeats_no_export_embedding_or_answer(folder, first, monkeypatch):
-    forbid(monkeypatch, (ExportRunner, "call"), (LlavaTorchModel, "image_features"), (float_model, "generate"))
+    forbid(
+        monkeypatch,
+        (ExportRunner, "call"),
+        (LlavaTorchModel, "image_features"),
+        (float_model, "generate"),
+        (sequences, "generate"),
+    )
     _, manifest = run_job(folder, checkpoint("llava"), group_size=-1)
     assert {(layer.precision, layer.group_size) for layer in manifest.layers} == {
         ("int4_asym", None),

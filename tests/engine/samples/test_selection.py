@@ -121,3 +121,10 @@ def test_built_in_pages_are_whole_and_asked_for_in_the_models_own_words(tmp_path
     assert [page.question in prompts for page in pages] == [True, False, True]
     assert all(min(page.pictures[0].open().size) > 1000 for page in pages)
     assert card_prompts(tmp_path / "no card") == []
+
+
+@pytest.mark.parametrize(("rows", "checked", "tuned"), [(13, 6, 3), (36, 22, 10), (60, 32, 16)])
+def test_the_search_for_the_smallest_gets_samples_that_the_checks_do_not_use(tmp_path, rows, checked, tuned):
+    selection = select(tmp_path, sample_set(tmp_path / "set", range(rows)), 4, quality={"smallest": True})
+    assert (len(selection.verification), len(selection.tuning)) == (checked, tuned)
+    assert len({*own(selection.calibration + selection.verification + selection.tuning)}) == 4 + checked + tuned

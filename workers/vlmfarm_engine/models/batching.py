@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 
+KV_CACHE_BYTES = 4 * 2**30
+"""The most for one batch of answers, unless a single prompt needs more."""
+
 
 def split_by_total(sizes: Sequence[int], most: int) -> list[slice]:
     """Consecutive slices whose sizes add up to `most` or less. An item that is larger stands alone."""

@@ -1,5 +1,6 @@
 """A sample as the language model sees it, in a form that no family differs in."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +30,10 @@ class Prompt:
 
     def __len__(self) -> int:
         return len(self.embeds)
+
+    def digest(self) -> str:
+        tensors = (tensor.contiguous().numpy() for tensor in vars(self).values() if tensor is not None)
+        return hashlib.sha256(b"".join(tensor.tobytes() for tensor in tensors)).hexdigest()
 
 
 class RunnableModel(Protocol):

@@ -14,6 +14,7 @@ from vlmfarm_engine.models.families.base.family import Family, open_family
 from vlmfarm_engine.models.graphs.files import require_bundle
 from vlmfarm_engine.models.matmul import torch_threads
 from vlmfarm_engine.models.reference import open_reference
+from vlmfarm_engine.models.runtimes.paged_conversion import converted_decoder
 from vlmfarm_engine.models.runtimes.paged_runner import PagedRunner
 from vlmfarm_engine.models.runtimes.serving import NotFiniteError, ServingError
 from vlmfarm_engine.pipeline.progress import ProgressTracker
@@ -23,7 +24,6 @@ from vlmfarm_engine.samples.selection import BUILTIN, Selection, select_samples
 from vlmfarm_engine.stages.context import JobContext
 from vlmfarm_engine.stages.fetch.model import ResolvedModel, resolve_model
 from vlmfarm_engine.stages.fetch.stage import fetch
-from vlmfarm_engine.stages.paged_attention import converted_decoder
 from vlmfarm_engine.stages.verify.accuracy import word_score
 from vlmfarm_engine.stages.verify.float_answers import FloatAnswers
 from vlmfarm_engine.stages.verify.quality import QualityMeter, Scored

@@ -6,14 +6,13 @@ from pathlib import Path
 import torch
 
 from vlmfarm_core.manifest import Manifest, Repair
-from vlmfarm_engine.models.reference import open_reference
+from vlmfarm_engine.models.reference import draft_answers_in, open_reference
 from vlmfarm_engine.pipeline.manifest import build_manifest
 from vlmfarm_engine.pipeline.plan import JobPlan
 from vlmfarm_engine.pipeline.preflight import check_before_fetching
 from vlmfarm_engine.pipeline.progress import ProgressTracker
-from vlmfarm_engine.pipeline.repair import Round, repair_round, report_repair, round_for_kl_target
+from vlmfarm_engine.pipeline.repair import first_round, repair_round, report_repair
 from vlmfarm_engine.stages.calibrate.choice import choose_samples
-from vlmfarm_engine.stages.calibrate.prompts import collect_prompts, embedding_pool
 from vlmfarm_engine.stages.calibrate.stage import calibrate
 from vlmfarm_engine.stages.compress.stage import choose_compressor, compress
 from vlmfarm_engine.stages.context import JobContext
@@ -22,7 +21,8 @@ from vlmfarm_engine.stages.fetch.stage import fetch
 from vlmfarm_engine.stages.paged_attention import convert_to_paged_attention
 from vlmfarm_engine.stages.publish.stage import publish
 from vlmfarm_engine.stages.verify.baseline import Baseline
-from vlmfarm_engine.stages.verify.stage import tuning_kl, verify
+from vlmfarm_engine.stages.verify.head_start import embedding_meanwhile
+from vlmfarm_engine.stages.verify.stage import measure_on_tuning_samples, verify
 
 
 @torch.no_grad()
@@ -36,28 +36,29 @@ def build_bundle(
 
     tracker.enter("export", "Exporting to OpenVINO")
     reference = open_reference(family, model.is_export, model.digest, context.cache, context.scratch)
-    # The samples go through the vision tower while another process exports.
-    with embedding_pool(reference, chosen.samples, start_now=not export_runner.traces_here) as pending:
+    baseline = Baseline(reference, family, plan.spec, plan.selection, costs.check_budget, context)
+    checked = [] if export_runner.traces_here else [plan.selection.pictured, *baseline.first_round]
+    with embedding_meanwhile(reference, checked) as head_start:
         exported = export(family.folder, recipe, export_runner, context.cache)
+        head_start.shutdown(wait=False, cancel_futures=True)
         tracker.enter("calibrate", f"Calibrating on {len(chosen.samples)} samples")
-        prompts = collect_prompts(pending, len(chosen.samples), costs.pictures_share, tracker)
-    calibration = calibrate(reference, chosen, prompts, recipe, costs.pictures_share, context)
+        calibration = calibrate(reference, family, exported, chosen, recipe, costs.pictures_share, context)
+    if exported.fits_in_memory:
+        draft_answers_in(exported.float_dir, reference, family)
 
     tracker.enter("compress", "Compressing the language model")
-    baseline = Baseline(reference, family, exported.float_dir, plan.spec, plan.selection, costs.check_budget, context)
-    compressor = choose_compressor(recipe, family, calibration, plan.progress_url, context)
+    compressor = choose_compressor(recipe, plan.spec.quality.smallest, family, calibration, plan.progress_url, context)
     # The bundle holds the last round's weights, so asking for that share again does nothing.
     compress_to = lru_cache(maxsize=1)(partial(compress, compressor, exported, bundle))
-    this_round, repairs = Round(), list[Repair]()
-    if compressor.can_raise_precision and plan.selection.tuning and (target := plan.spec.quality.max_kl):
-        this_round = round_for_kl_target(target, compress_to, partial(tuning_kl, bundle, baseline, context), tracker)
+    measure = partial(measure_on_tuning_samples, bundle, baseline, context)
+    this_round, repairs = first_round(baseline, compressor, compress_to, measure, tracker), list[Repair]()
     while True:
         layers = compress_to(this_round.error_share)
         repairs += report_repair(this_round, layers, tracker)
         tracker.enter("page", "Converting to PagedAttention")
         convert_to_paged_attention(bundle)
         tracker.enter("verify", "Verifying the bundle")
-        findings = verify(bundle, baseline, context)
+        findings = verify(bundle, exported.float_dir, baseline, context)
         if findings.passed:
             break
         this_round = repair_round(this_round, layers, findings, baseline.requirements, compressor)

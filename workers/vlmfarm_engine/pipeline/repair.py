@@ -1,4 +1,4 @@
-"""Decides how many more bits each round of compress, page and verify spends."""
+"""Decides how many bits each round of compress, page and verify spends."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 from vlmfarm_core.errors import VlmfarmError
 from vlmfarm_core.manifest import Layer, Repair
-from vlmfarm_engine.pipeline.search import largest_passing_share, share_after_failure
+from vlmfarm_engine.pipeline.search import largest_passing_share, share_after_failure, share_for_smallest
 from vlmfarm_engine.stages.compress.stage import Compressor
 from vlmfarm_engine.stages.context import StageProgress
+from vlmfarm_engine.stages.verify.baseline import Baseline
 from vlmfarm_engine.stages.verify.findings import Findings
+from vlmfarm_engine.stages.verify.quality import Measurement
 from vlmfarm_engine.stages.verify.verdicts import Requirements
 
 
@@ -24,25 +26,68 @@ class Round:
     earlier_layers: Sequence[Layer] = ()
 
 
-def round_for_kl_target(
+def _round_for_kl_target(
     target: float,
     compress_to: Callable[[float], list[Layer]],
-    measure_kl: Callable[[], float],
+    measure: Callable[[], Measurement | None],
     progress: StageProgress,
 ) -> Round:
-    """Searches for the fewest bits that meet the target. `measure_kl` scores what `compress_to` wrote last."""
+    """Searches for the fewest bits that meet the target. `measure` scores what `compress_to` wrote last."""
     first_layers, measured = compress_to(1.0), []
     progress.advance(1, "Measuring the distance to the quality target")
 
     def kl_at(error_share: float) -> float:
         layers = compress_to(error_share)
-        measured.append(measure_kl())
+        # A bundle that does not run ends the search, and the checks then name the fault.
+        measured.append(found.quality.kl if (found := measure()) else 0.0)
         progress.advance(1, f"KL is {measured[-1]:.3g} with {_census(layers)}")
         return measured[-1]
 
     error_share = largest_passing_share(kl_at, target)
     cause = f"KL was {measured[0]:.3g} on the tuning samples, and the target is {target:g}."
     return Round(error_share, 0, cause, first_layers)
+
+
+def _round_for_smallest(
+    requirements: Requirements,
+    compress_to: Callable[[float], list[Layer]],
+    measure: Callable[[], Measurement | None],
+    progress: StageProgress,
+) -> Round:
+    """Searches for the smallest bundle that meets the requirements, with fewer bits than the recipe's or with more."""
+    results: dict[str, tuple[float, bool]] = {}
+
+    def try_share(error_share: float) -> tuple[float, bool]:
+        layers = compress_to(error_share)
+        if (plan := str(list(map(_grid, layers)))) not in results:
+            found = measure()
+            passed = found is not None and not found.runaways and requirements.leave_room(found.quality)
+            results[plan] = found.quality.kl if found else 0.0, passed
+            outcome = "Good enough" if passed else "Not good enough"
+            progress.advance(1, f"{outcome}, at a KL of {results[plan][0]:.3g}: {_census(layers)}")
+        return results[plan]
+
+    return Round(share_for_smallest(try_share, requirements.kl_to_spend))
+
+
+def first_round(
+    baseline: Baseline,
+    compressor: Compressor,
+    compress_to: Callable[[float], list[Layer]],
+    measure: Callable[[], Measurement | None],
+    progress: StageProgress,
+) -> Round:
+    """The recipe as it stands, unless a target calls for a search and there are samples to search on."""
+    target = baseline.spec.quality
+    if not (compressor.can_raise_precision and baseline.selection.tuning):
+        if target.smallest:
+            progress.notice(
+                "The set has too few samples to search for the smallest bundle on, so the recipe stands as given."
+            )
+        return Round()
+    if target.smallest:
+        return _round_for_smallest(baseline.requirements, compress_to, measure, progress)
+    return _round_for_kl_target(target.max_kl, compress_to, measure, progress) if target.max_kl else Round()
 
 
 def repair_round(

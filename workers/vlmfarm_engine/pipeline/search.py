@@ -1,5 +1,6 @@
-"""Finds how much of the rounding error must go for a bundle to meet a KL target."""
+"""Finds how much rounding error a bundle can have and still meet its target."""
 
+import math
 from collections.abc import Callable
 
 _ROUNDS = 4
@@ -7,6 +8,7 @@ _AIM = 0.93
 _CLOSE_ENOUGH = 0.8
 _NEGLIGIBLE_SHARE = 0.02
 _BLIND_STEP = 1 / 3
+_LONGEST_STEP, _NARROWEST_BRACKET = 4.0, 1.5
 
 
 def largest_passing_share(measure: Callable[[float], float], target: float) -> float:
@@ -23,6 +25,25 @@ def largest_passing_share(measure: Callable[[float], float], target: float) -> f
             passing, passing_kl = share, kl
         else:
             failing, failing_kl = share, kl
+    return passing
+
+
+def share_for_smallest(measure: Callable[[float], tuple[float, bool]], target: float) -> float:
+    """Like `largest_passing_share`, but above 1 too. `measure` also says whether the bundle passes.
+
+    KL is about proportional to the share. Accuracy gives no such hint, so a failure by it halves the bracket.
+    """
+    share, passing, failing = 1.0, 0.0, math.inf
+    for _ in range(_ROUNDS + 1):
+        kl, passed = measure(share)
+        passing, failing = (share, failing) if passed else (passing, share)
+        if (passed and kl >= _CLOSE_ENOUGH * target) or failing < _NARROWEST_BRACKET * passing:
+            break
+        share *= min(_LONGEST_STEP, _AIM * target / kl) if kl else _LONGEST_STEP
+        if not passing < share < _AIM * failing:
+            share = math.sqrt(passing * failing) if passing else failing * _BLIND_STEP
+        if share < _NEGLIGIBLE_SHARE:
+            break
     return passing
 
 

@@ -30,7 +30,7 @@ class Selection:
     verification: list[Sample]
     """All from the one set that `verification_name` names."""
     tuning: list[Sample]
-    """More of that set, if it has more, for the search for a KL target."""
+    """More of that set, if it has more, for the search for a KL target or for the smallest bundle."""
     pictured: Sample
     """A built-in sample with one picture, which calibration never sees and a report may show."""
     notices: list[str]
@@ -77,13 +77,16 @@ def select_samples(
 
     if target.max_accuracy_drop is not None or target.metric:
         verification = _labelled_first(verification, check_name)
+    tuning = _unseen(rows, calibration + verification, TUNING_SAMPLES if target.max_kl or target.smallest else 0)
+    if target.smallest:
+        verification, tuning = _share_with_tuning(verification, tuning)
     return Selection(
         name=name,
         calibration=calibration,
         anchors=anchor_samples(card_prompts),
         verification_name=check_name,
         verification=verification,
-        tuning=_unseen(rows, calibration + verification, TUNING_SAMPLES if target.max_kl else 0),
+        tuning=tuning,
         pictured=next(builtin_samples("verification", card_prompts)),
         notices=list(dict.fromkeys(notices)),
         rows=own.rows,
@@ -100,6 +103,14 @@ def _hold_back(calibration: list[Sample], spare: list[Sample]) -> tuple[list[Sam
             break
         kept, held = rest, _unseen(iter(calibration + spare), rest, VERIFICATION_SAMPLES)
     return (kept, held) if held else (calibration, spare)
+
+
+def _share_with_tuning(verification: list[Sample], tuning: list[Sample]) -> tuple[list[Sample], list[Sample]]:
+    """The search for the smallest bundle cannot do without samples, so it gets up to a third of the two sets."""
+    moved = min(TUNING_SAMPLES, (len(verification) + len(tuning)) // 3) - len(tuning)
+    given = verification[2::3][: max(0, moved)]
+    kept = _unseen(iter(verification), given, len(verification))
+    return (kept, given + tuning) if kept else (verification, tuning)
 
 
 def _labelled_first(samples: list[Sample], name: str) -> list[Sample]:

@@ -10,15 +10,11 @@ from typing import Any
 import openvino as ov
 from openvino import opset13 as ops
 
-from vlmfarm_core.errors import ErrorCode, VlmfarmError
-from vlmfarm_engine.compat.openvino import sdpa_to_paged_attention
-from vlmfarm_engine.models.families.base.family import Family
 from vlmfarm_engine.models.graphs.compiled import core
 from vlmfarm_engine.models.graphs.files import LANGUAGE_GRAPH, require_written
 from vlmfarm_engine.models.runtimes import paged_loader
-from vlmfarm_engine.models.runtimes.decoders import PagedDecoder
+from vlmfarm_engine.models.runtimes.paged_conversion import to_paged
 from vlmfarm_engine.models.runtimes.paged_loader import HEAD_SIZES, PAGED_GRAPH, SHARED
-from vlmfarm_engine.system.errors import error_tail
 
 LOADER = "paged/load.py"
 PAGED_FILES = (PAGED_GRAPH, PAGED_GRAPH.replace(".xml", ".bin"), HEAD_SIZES, LOADER)
@@ -45,29 +41,8 @@ def convert_to_paged_attention(bundle: Path) -> None:
     shutil.copyfile(paged_loader.__file__, bundle / LOADER)
 
 
-def to_paged(model: ov.Model) -> ov.Model:
-    """Converts a stateful language graph in place, as GenAI does when it loads one."""
-    if not any(op.get_type_name() == "ScaledDotProductAttention" for op in model.get_ops()):
-        raise _refusal("it has no ScaledDotProductAttention node, so none of its attention layers would be paged")
-    try:
-        sdpa_to_paged_attention(model)
-    except RuntimeError as error:
-        raise _refusal(error_tail(error)) from error
-    return model
-
-
-def converted_decoder(family: Family, ov_config: dict[str, str]) -> PagedDecoder:
-    """For a folder that has no paged/, or none that can be trusted to be up to date."""
-    return PagedDecoder(family, ov_config, to_paged(core.read_model(family.folder / LANGUAGE_GRAPH)))
-
-
 def paged_attention_nodes(model: ov.Model) -> list[Any]:
     return [op for op in model.get_ordered_ops() if op.get_type_name() == "PagedAttentionExtension"]
-
-
-def _refusal(reason: str) -> VlmfarmError:
-    message = f"{LANGUAGE_GRAPH} cannot be converted to PagedAttention: {reason}."
-    return VlmfarmError(ErrorCode.VERIFICATION_FAILED, message)
 
 
 def _name_new_nodes(model: ov.Model, stateful_ops: list[Any]) -> None:

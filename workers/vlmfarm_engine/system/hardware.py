@@ -35,6 +35,10 @@ def cpu_name() -> str:
     return _cpuinfo("model name") or platform.machine()
 
 
+def is_intel() -> bool:
+    return _cpuinfo("vendor_id") == "GenuineIntel"
+
+
 def instruction_sets() -> list[str]:
     flags = (_cpuinfo("flags") or _cpuinfo("Features")).split()
     return [name for name in _INSTRUCTION_SETS if name in flags]

@@ -5,8 +5,13 @@ import pytest
 
 from vlmfarm_core.errors import VlmfarmError
 from vlmfarm_core.spec import Quantization
-from vlmfarm_engine.pipeline.search import largest_passing_share, share_after_failure
-from vlmfarm_engine.stages.compress.allocation import ProjectionCost, plan_for_error_share, plan_for_ratio
+from vlmfarm_engine.pipeline.search import largest_passing_share, share_after_failure, share_for_smallest
+from vlmfarm_engine.stages.compress.allocation import (
+    ProjectionCost,
+    plan_for_error_share,
+    plan_for_ratio,
+    smallest_plan,
+)
 from vlmfarm_engine.stages.compress.plan import check_group_size, first_grid
 from vlmfarm_engine.stages.compress.solver.quantized import Grid
 
@@ -88,3 +93,32 @@ def test_repairs_end_at_int8(kl, target):
         shares.append(share_after_failure(shares[-1], kl, target, len(shares) - 1))
     assert shares == sorted(set(shares), reverse=True)
     assert len(shares) <= 5
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_smallest_plan_spends_its_share_of_error_on_fewer_bytes(seed):
+    costs = costs_of(seed)
+    start = {name: cost.grid for name, cost in costs.items()}
+    whole, sizes = sum(cost.kl_cost for cost in costs.values()), []
+    for share in (100, 8, 3, 1, 0.3):
+        plan = smallest_plan(costs, start, share, DEFAULT)
+        assert sum(costs[name].kl_cost_on(grid) for name, grid in plan.items()) <= (share + 0.011) * whole
+        sizes.append(sum(costs[name].size_on(grid) for name, grid in plan.items()))
+    assert sizes == sorted(set(sizes))
+    assert sizes[3] < sum(cost.size_on(cost.grid) for cost in costs.values())
+    assert {grid.bits for grid in smallest_plan(costs, start, 100, DEFAULT).values()} == {2}
+
+
+@pytest.mark.parametrize("power", [0.8, 1, 1.3])
+@pytest.mark.parametrize("target", [0.004, 0.03, 0.15])
+def test_the_search_for_the_smallest_goes_down_as_well_as_up(power, target):
+    def measure(share):
+        return (kl := 0.01 * share**power), kl <= target
+
+    assert 0.6 * target <= measure(share_for_smallest(measure, target))[0] <= target
+
+
+@pytest.mark.parametrize("cliff", [0.2, 2, 6, 11])
+def test_the_search_for_the_smallest_stops_short_of_a_fall_in_accuracy(cliff):
+    assert cliff / 2 < share_for_smallest(lambda share: (0.005 * share, share < cliff), 0.15) < cliff
+    assert share_for_smallest(lambda share: (0.005 * share, False), 0.15) == 0

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
+from vlmfarm_engine.models.attention import attention
 from vlmfarm_engine.models.prompt import Prompt
 
 
@@ -16,24 +16,28 @@ class Layout:
 
     positions: Tensor
     """[axes, tokens]."""
-    branches: Tensor
-    """[tokens]: 0 in a prompt, n in its nth answer."""
-    lengths: list[int]
-    """The tokens of each prompt with its answers."""
+    parts: list[list[int]]
+    """For each prompt, its own number of tokens and then that of each of its answers."""
     predicts: Tensor
     """bool [tokens]: the tokens whose logits give an answer's token."""
 
+    @property
+    def lengths(self) -> list[int]:
+        """The tokens of each prompt with its answers."""
+        return list(map(sum, self.parts))
+
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """Takes and gives [1, heads, tokens, head size]."""
-        spans = (part.split(self.lengths, dim=2) for part in (query, key, value))
-        contexts = []
-        for branches, queries, keys, values in zip(self.branches.split(self.lengths), *spans, strict=True):
-            mask = ((branches[:, None] == branches) | (branches == 0)).tril() if branches.max() > 1 else None
-            contexts.append(
-                scaled_dot_product_attention(
-                    queries, keys, values, mask, is_causal=mask is None, scale=scale, enable_gqa=True
-                )
-            )
+        contexts, start = [], 0
+        for prompt, *answers in self.parts:
+            shared = slice(start, start + prompt)
+            contexts.append(attention(query[:, :, shared], key[:, :, shared], value[:, :, shared], scale, True))
+            start += prompt
+            for length in filter(None, answers):
+                own = slice(start, start + length)
+                keys, values = (torch.cat([part[:, :, shared], part[:, :, own]], dim=2) for part in (key, value))
+                contexts.append(attention(query[:, :, own], keys, values, scale, True))
+                start += length
         return torch.cat([context.transpose(1, 2) for context in contexts], dim=1).transpose(1, 2)
 
 
@@ -48,13 +52,13 @@ class Batch:
 
 def pack_sequences(prompts: Sequence[Prompt], answers: Sequence[Sequence[Tensor]]) -> Batch:
     """`answers` has, for each prompt, the embeddings [tokens, hidden] that follow it in each of its answers."""
-    embeds, positions, branches, predicts, is_image, lengths = [], [], [], [], [], []
+    embeds, positions, parts, predicts, is_image, lengths = [], [], [], [], [], []
     for prompt, continuations in zip(prompts, answers, strict=True):
         sizes = [len(prompt), *map(len, continuations)]
         lengths.append(sum(sizes))
         embeds += [prompt.embeds, *continuations]
         positions += [prompt.positions, *(prompt.positions[:, -1:] + 1 + torch.arange(size) for size in sizes[1:])]
-        branches.append(torch.repeat_interleave(torch.tensor(sizes)))
+        parts.append(sizes)
         predicts.append(torch.arange(lengths[-1]) >= len(prompt) - 1)
         is_image += [prompt.is_image, torch.zeros(lengths[-1] - len(prompt), dtype=torch.bool)]
     packed = torch.cat(embeds)
@@ -63,5 +67,5 @@ def pack_sequences(prompts: Sequence[Prompt], answers: Sequence[Sequence[Tensor]
     for prompt, span in zip(prompts, layer_inputs.split(lengths, dim=1), strict=True):
         if prompt.layer_inputs is not None:
             span[:, : len(prompt)] = prompt.layer_inputs
-    layout = Layout(torch.cat(positions, dim=1), torch.cat(branches), lengths, torch.cat(predicts))
+    layout = Layout(torch.cat(positions, dim=1), parts, torch.cat(predicts))
     return Batch(layout, packed, torch.cat(is_image), layer_inputs)

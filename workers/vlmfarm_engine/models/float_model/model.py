@@ -1,27 +1,33 @@
 """The float model: the source of calibration data, and the reference for every check."""
 
-import hashlib
-import json
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from vlmfarm_engine.models.attention import FastAttention
 from vlmfarm_engine.models.batching import split_by_total
 from vlmfarm_engine.models.families.base.family import Family
 from vlmfarm_engine.models.float_model.batch import Batch, pack_sequences
 from vlmfarm_engine.models.float_model.decoder import BATCH_TOKENS, FloatDecoder
 from vlmfarm_engine.models.float_model.float32 import compute_in_float32, refuse_non_finite
-from vlmfarm_engine.models.float_model.generation import generate
-from vlmfarm_engine.models.matmul import in_bf16
+from vlmfarm_engine.models.float_model.stepper import TorchStepper
+from vlmfarm_engine.models.generation import Stepper, generate
 from vlmfarm_engine.models.prompt import Prompt, cached_prompt
 from vlmfarm_engine.samples.sample import Sample, samples_digest
 from vlmfarm_engine.system.cache import Cache, content_key
 from vlmfarm_engine.system.versions import code_version
 
-_GENERATION_TOKENS = 24_000
-"""Bounds the key and value cache of one batch of answers."""
+_TIE_NATS = 0.02
+
+
+class _Answer(NamedTuple):
+    tokens: Tensor
+    states: Tensor
+    """[tokens, hidden]: the residual stream that predicts each."""
 
 
 class FloatModel:
@@ -32,57 +38,38 @@ class FloatModel:
         self.key = content_key(code_version(__name__, type(family).__module__), model_digest)
         """Names the weights and the code that runs them."""
         self.context_length = family.configs.context_length
+        self.open_drafter: Callable[[], Stepper] | None = None
+        """A faster runtime for the same weights. Its answers count only if this model would have given them too."""
         self._model = family.load_torch_model()
         refuse_non_finite(self._model.module)
         compute_in_float32(self._model.module)
         self.decoder = FloatDecoder(self._model, family.prompter.end_tokens)
+        self._answered: dict[str, _Answer] = {}
 
     def embed(self, sample: Sample) -> Prompt:
-        key = content_key(self.key, samples_digest([sample]), in_bf16())
-        return cached_prompt(self._cache, key, lambda: self._prompter.embed(sample, self._model))
+        key = content_key(self.key, samples_digest([sample]))
+        with FastAttention():
+            return cached_prompt(self._cache, key, lambda: self._prompter.embed(sample, self._model))
 
     def release(self) -> None:
         """Its weights are mapped from their files, so the kernel frees them as it needs."""
 
     def answer(self, prompts: Sequence[Prompt], max_tokens: int) -> list[list[int]]:
-        return [answers[0] for answers in self.draw_answers(prompts, 1, max_tokens, temperature=0)]
-
-    def draw_answers(
-        self,
-        prompts: Sequence[Prompt],
-        count: int,
-        max_tokens: int,
-        temperature: float,
-        on_progress: Callable[[float], None] = lambda share: None,
-    ) -> list[list[list[int]]]:
-        """`count` answers to each prompt."""
-        done, total = 0, sum(len(prompt) + count * max_tokens for prompt in prompts)
-
-        def advance(tokens: int) -> None:
-            nonlocal done
-            done += tokens
-            on_progress(done / total)
-
         def build(folder: Path) -> None:
-            slots = max(map(len, prompts)) + count * max_tokens
-            answers = []
-            for run in split_by_total([slots] * len(prompts), _GENERATION_TOKENS):
-                answers += generate(self.decoder, prompts[run], count, max_tokens, temperature, self._scratch, advance)
-            (folder / "answers.json").write_text(json.dumps(answers))
+            answers = self._confirmed_drafts(prompts, max_tokens)
+            rest = [index for index in range(len(prompts)) if index not in answers]
+            answers.update(zip(rest, self._decoded([prompts[index] for index in rest], max_tokens), strict=True))
+            for index, answer in answers.items():
+                save_file(answer._asdict(), folder / f"{index}.safetensors")
 
-        key = content_key(self.key, _digest(prompts), count, max_tokens, temperature, in_bf16())
-        answers: list[list[list[int]]] = json.loads(
-            (self._cache.entry("answers", key, build) / "answers.json").read_bytes()
-        )
-        return answers
+        digests = [prompt.digest() for prompt in prompts]
+        folder = self._cache.entry("answers", content_key(self.key, digests, max_tokens), build)
+        for index, digest in enumerate(digests):
+            self._answered[digest] = _Answer(**load_file(folder / f"{index}.safetensors"))
+        return [self._answered[digest].tokens.tolist() for digest in digests]
 
     def logits(self, prompts: Sequence[Prompt], answers: Sequence[Sequence[int]]) -> list[Tensor]:
-        logits: list[Tensor] = []
-        for batch in self.batches(prompts, [[answer] for answer in answers]):
-            hidden = self.decoder.run(batch.embeds, batch.layout, batch.layer_inputs)
-            sizes = [int(span.sum()) for span in batch.layout.predicts.split(batch.layout.lengths)]
-            logits += self.decoder.logits(hidden[batch.layout.predicts]).split(sizes)
-        return logits
+        return [self.decoder.logits(self._states(*pair)) for pair in zip(prompts, answers, strict=True)]
 
     def batches(self, prompts: Sequence[Prompt], answers: Sequence[Sequence[Sequence[int]]]) -> Iterable[Batch]:
         """Each prompt with its answers. An answer's last token predicts nothing, so it is left out."""
@@ -92,7 +79,30 @@ class FloatModel:
                 prompts[run], [[self.decoder.look_up(list(one[:-1])) for one in own] for own in answers[run]]
             )
 
+    def _states(self, prompt: Prompt, tokens: Sequence[int]) -> Tensor:
+        """The prompt is not read again for its own answer, or for the start of that."""
+        own = self._answered.get(prompt.digest())
+        if own and len(tokens) <= len(own.tokens) and own.tokens[: len(tokens) - 1].tolist() == list(tokens[:-1]):
+            return own.states[: len(tokens)]
+        (batch,) = self.batches([prompt], [[tokens]])
+        return self.decoder.run(batch.embeds, batch.layout, batch.layer_inputs)[batch.layout.predicts]
 
-def _digest(prompts: Sequence[Prompt]) -> list[str]:
-    tensors = (tensor for prompt in prompts for tensor in vars(prompt).values() if isinstance(tensor, torch.Tensor))
-    return [hashlib.sha256(tensor.numpy().tobytes()).hexdigest() for tensor in tensors]
+    def _confirmed_drafts(self, prompts: Sequence[Prompt], max_tokens: int) -> dict[int, _Answer]:
+        """By their prompt's index. One pass over a whole draft costs far less than a pass for each token."""
+        if self.open_drafter is None:
+            return {}
+        drafts = generate(self.open_drafter(), prompts, [max_tokens] * len(prompts), self.decoder.end_tokens)
+        confirmed = {}
+        for index, (prompt, draft) in enumerate(zip(prompts, drafts, strict=True)):
+            answer = _Answer(torch.tensor(draft), self._states(prompt, draft))
+            logits = self.decoder.logits(answer.states)
+            if (logits.amax(1) - logits.gather(1, answer.tokens[:, None])[:, 0]).max() <= _TIE_NATS:
+                confirmed[index] = answer
+        return confirmed
+
+    def _decoded(self, prompts: Sequence[Prompt], max_tokens: int) -> list[_Answer]:
+        stepper = TorchStepper(self.decoder, self._scratch)
+        answers = generate(stepper, prompts, [max_tokens] * len(prompts), self.decoder.end_tokens)
+        return [
+            _Answer(torch.tensor(own), torch.stack(states)) for own, states in zip(answers, stepper.states, strict=True)
+        ]

@@ -176,6 +176,12 @@ def constant_floats(constant: Any, start: int = 0, stop: int | None = None) -> F
     offset = aligned * math.prod(shape[1:]) * element.bitwidth // 8
     target = packed.data.reshape(-1).view(np.uint8)
     target[:] = constant.data.reshape(-1).view(np.uint8)[offset : offset + len(target)]
-    floats = ov.Tensor(ov.Type.f32, packed.shape)
-    ops.convert(ops.parameter(packed.shape, element), ov.Type.f32).evaluate([floats], [packed])
-    return np.array(floats.data[start - aligned :])
+    return np.array(converted(packed, ov.Type.f32).data[start - aligned :])
+
+
+def converted(values: ov.Tensor, element: ov.Type) -> ov.Tensor:
+    """OpenVINO does the work, since it alone knows how it packs each type."""
+    result = ov.Tensor(element, values.shape)
+    result.data.fill(0)  # or the bits that pad the last byte would differ between runs
+    ops.convert(ops.parameter(values.shape, values.element_type), element).evaluate([result], [values])
+    return result

@@ -1,19 +1,21 @@
 """The two forms of the language graph, compiled: stateful and paged."""
 
+import itertools
+import mmap
 from collections.abc import Mapping
-from itertools import accumulate
 from typing import Protocol
 
 import numpy as np
 import openvino as ov
 import torch
+from numpy.typing import NDArray
 from openvino import opset13 as ops
 from torch import Tensor
 
 from vlmfarm_engine.models.families.base.family import Family
 from vlmfarm_engine.models.graphs.compiled import core
 from vlmfarm_engine.models.graphs.files import LANGUAGE_GRAPH
-from vlmfarm_engine.models.prompt import Prompt, concatenate
+from vlmfarm_engine.models.prompt import Prompt
 from vlmfarm_engine.models.runtimes.paged_loader import read_paged_model
 
 _WANTED = "wanted_tokens"
@@ -21,7 +23,7 @@ _BLOCK_TOKENS = 32  # Fixed by the CPU plug-in.
 
 
 class GraphDecoder(Protocol):
-    def start(self, capacity: int) -> None:
+    def start(self, capacity: int, /) -> None:
         """Begin a sequence that will have this many tokens at most."""
 
     def feed(self, tokens: Prompt, last: int = 1) -> Tensor:
@@ -56,49 +58,58 @@ class PagedDecoder:
         self._compiled = core.compile_model(self._graph, "CPU", ov_config)
         self._request = self._compiled.create_infer_request()
         self._past: list[int] = []
-        self._caches: list[ov.Tensor] = []
+        self._tables: list[list[int]] = []
+        self._unused_blocks = itertools.count()
+        self._caches: list[NDArray[np.uint8]] = []
+        self._blocks = {
+            port.get_any_name(): ov.Tensor(port.get_element_type(), port.get_partial_shape()[1:].get_shape())
+            for port in self._compiled.inputs
+            if port.get_any_name().startswith(("key_cache.", "value_cache."))
+        }
+        self.token_bytes = sum(block.byte_size for block in self._blocks.values()) // _BLOCK_TOKENS
 
     @property
     def precision(self) -> str:
         return str(self._compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name())
 
-    def start(self, capacity: int, sequences: int = 1) -> None:
-        self._past, self._caches = [0] * sequences, []
-        blocks = sequences * _blocks(capacity)
-        for port in self._compiled.inputs:
-            if port.get_any_name().startswith(("key_cache.", "value_cache.")):
-                block_shape = [size.get_length() for size in list(port.get_partial_shape())[1:]]
-                cache = ov.Tensor(port.get_element_type(), [blocks, *block_shape])
-                cache.data[:] = 0
-                self._request.set_tensor(port, cache)
-                self._caches.append(cache)
+    def start(self, *capacities: int) -> None:
+        """Begins a sequence for each number, which is the most tokens that it will have."""
+        self._past, self._tables = [0] * len(capacities), [[] for _ in capacities]
+        self._unused_blocks, self._caches = itertools.count(), []
+        count = sum(map(_blocks, capacities))
+        for name, block in self._blocks.items():
+            # Zeros that take memory only where they are used, since most answers end long before their limit.
+            cache = np.frombuffer(mmap.mmap(-1, count * block.byte_size, access=mmap.ACCESS_COPY), np.uint8)
+            self._request.set_tensor(name, ov.Tensor(cache, ov.Shape([count, *block.shape]), block.element_type))
+            self._caches.append(cache.reshape(count, -1))
 
-    def copy_first_sequence(self) -> None:
-        """Over all the others, each of which keeps blocks of its own."""
-        count = len(self._past)
-        self._past = self._past[:1] * count
+    def copy_sequence(self, source: int, target: int) -> None:
+        """`target` is still empty, and gets blocks of its own."""
+        self._past[target] = self._past[source]
+        self._tables[target] = [next(self._unused_blocks) for _ in self._tables[source]]
         for cache in self._caches:
-            for sequence in range(1, count):
-                cache.data[sequence::count] = cache.data[::count]
+            cache[self._tables[target]] = cache[self._tables[source]]
 
     def feed(self, tokens: Prompt, last: int = 1) -> Tensor:
-        return self.feed_batch({0: tokens}, last)[0]
+        return self.feed_batch({0: len(tokens)}, tokens, last)[0]
 
-    def feed_batch(self, batch: Mapping[int, Prompt], last: int = 1) -> Tensor:
-        """Go on with the sequences of these numbers. Gives logits [len(batch), last, vocabulary]."""
-        count, prompts = len(self._past), list(batch.values())
-        lengths = {sequence: self._past[sequence] + len(tokens) for sequence, tokens in batch.items()}
+    def feed_batch(self, batch: Mapping[int, int], tokens: Prompt, last: int = 1) -> Tensor:
+        """`batch` says how many of `tokens` go on with each sequence. Gives logits [len(batch), last, vocabulary]."""
+        lengths = {sequence: self._past[sequence] + count for sequence, count in batch.items()}
         # The sequences' blocks alternate in the cache, as they come to in a server.
-        tables = [range(sequence, count * _blocks(length), count) for sequence, length in lengths.items()]
-        ends = list(accumulate(map(len, prompts)))
+        while short := [own for own, length in lengths.items() if len(self._tables[own]) < _blocks(length)]:
+            for sequence in short:
+                self._tables[sequence].append(next(self._unused_blocks))
+        tables = [self._tables[sequence] for sequence in batch]
+        ends = list(itertools.accumulate(batch.values()))
         layout = {
             "past_lens": [self._past[sequence] for sequence in batch],
             "subsequence_begins": [0, *ends],
             "block_indices": [block for table in tables for block in table],
-            "block_indices_begins": [0, *accumulate(map(len, tables))],
+            "block_indices_begins": [0, *itertools.accumulate(map(len, tables))],
             "max_context_len": max(lengths.values()),
         }
-        feed = self._feeder.language_inputs(self._graph, concatenate(prompts))
+        feed = self._feeder.language_inputs(self._graph, tokens)
         feed |= {name: np.array(value, np.int32) for name, value in layout.items()}
         feed[_WANTED] = np.concatenate([np.arange(end - last, end) for end in ends])
         self._past = [lengths.get(sequence, past) for sequence, past in enumerate(self._past)]

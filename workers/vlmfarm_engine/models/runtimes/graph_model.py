@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,8 +34,10 @@ class GraphModel:
         family: Family,
         ov_config: dict[str, str] | None = None,
         decoder: Callable[[Family, dict[str, str]], GraphDecoder] = StatefulDecoder,
+        graphs: Path | None = None,
     ) -> None:
-        self.family = family
+        """`graphs` has the vision tower and the token table, if they are not in the family's folder."""
+        self.family, self._graphs = family, graphs or family.folder
         self._ov_config = thread_settings() | (ov_config or {})
         self._open_decoder = decoder
 
@@ -44,11 +47,11 @@ class GraphModel:
 
     @cached_property
     def _embedder(self) -> Embedder:
-        return GraphEmbedder(self.family.feeder, CompiledGraphs(self.family.folder, self._ov_config))
+        return GraphEmbedder(self.family.feeder, CompiledGraphs(self._graphs, self._ov_config))
 
     @cached_property
     def _text_embedder(self) -> Any:
-        return core.compile_model(self.family.folder / TEXT_EMBEDDINGS_GRAPH, "CPU", self._ov_config)
+        return core.compile_model(self._graphs / TEXT_EMBEDDINGS_GRAPH, "CPU", self._ov_config)
 
     def release(self) -> None:
         """Free the compiled graphs. The model can still be used, and then compiles them again."""

@@ -5,17 +5,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import psutil
-import torch
 from torch import Tensor
 
 from vlmfarm_core.files import file_sha256
-from vlmfarm_engine.models.batching import split_by_total
 from vlmfarm_engine.models.families.base.family import Family
+from vlmfarm_engine.models.generation import generate
 from vlmfarm_engine.models.graphs.files import LANGUAGE_GRAPH, model_graphs
-from vlmfarm_engine.models.prompt import Prompt, cached_prompt, continuation
+from vlmfarm_engine.models.prompt import Prompt, cached_prompt
 from vlmfarm_engine.models.runtimes.decoders import PagedDecoder
 from vlmfarm_engine.models.runtimes.graph_model import GraphModel
+from vlmfarm_engine.models.runtimes.paged_stepper import PagedStepper
 from vlmfarm_engine.models.runtimes.serving import NotFiniteError, Reply, Served, ServingError, Speed
 from vlmfarm_engine.samples.sample import Sample, samples_digest
 from vlmfarm_engine.system.cache import Cache, content_key
@@ -23,8 +24,6 @@ from vlmfarm_engine.system.errors import error_tail
 from vlmfarm_engine.system.versions import code_version
 
 _TIMED_REQUESTS, _TIMED_STEPS = 8, 32
-_BATCH_TOKENS = 16_000
-"""Bounds the key/value cache of one batch of answers."""
 
 
 @contextmanager
@@ -44,11 +43,17 @@ class PagedRunner(GraphModel):
     decoder: PagedDecoder
 
     def __init__(
-        self, family: Family, cache: Cache, decoder: Callable[[Family, dict[str, str]], PagedDecoder] = PagedDecoder
+        self,
+        family: Family,
+        cache: Cache,
+        decoder: Callable[[Family, dict[str, str]], PagedDecoder] = PagedDecoder,
+        graphs: Path | None = None,
     ) -> None:
-        super().__init__(family, decoder=decoder)
+        super().__init__(family, decoder=decoder, graphs=graphs)
         self._cache, self._resident_before = cache, psutil.Process().memory_info().rss
-        self._key = content_key(code_version(__name__, type(family).__module__), _embedder_digests(family.folder))
+        self._replies: dict[tuple[str, int], Reply] = {}
+        digests = _embedder_digests(family.folder, self._graphs)
+        self._key = content_key(code_version(__name__, type(family).__module__), digests)
 
     @_serving()
     def embed(self, sample: Sample) -> Prompt:
@@ -60,34 +65,19 @@ class PagedRunner(GraphModel):
 
     @_serving()
     def serve(self, samples: Sequence[Sample], limits: Sequence[int]) -> Served:
-        """Greedy answers. `limits` are the most tokens of each."""
-        prompts = [self.embed(sample) for sample in samples]
-        capacity = max(len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True))
-        batches = split_by_total([capacity] * len(prompts), _BATCH_TOKENS)
-        answers = [answer for batch in batches for answer in self._generate(prompts[batch], limits[batch], capacity)]
-        return Served([Reply.of(answer, self.family.prompter.end_tokens) for answer in answers])
+        """Greedy answers. `limits` are the most tokens of each. A request that was served before is not run again."""
+        requests = [(samples_digest([sample]), limit) for sample, limit in zip(samples, limits, strict=True)]
+        if new := {own: sample for own, sample in zip(requests, samples, strict=True) if own not in self._replies}:
+            prompts, end_tokens = [self.embed(sample) for sample in new.values()], self.family.prompter.end_tokens
+            answers = generate(self._stepper(), prompts, [limit for _, limit in new], end_tokens)
+            self._replies.update(zip(new, (Reply.of(answer, end_tokens) for answer in answers), strict=True))
+        return Served([self._replies[request] for request in requests])
 
     def _cached(self, sample: Sample, embed: Callable[[], Prompt]) -> Prompt:
         return cached_prompt(self._cache, content_key(self._key, samples_digest([sample])), embed)
 
-    def _generate(self, prompts: Sequence[Prompt], limits: Sequence[int], capacity: int) -> list[list[int]]:
-        self.decoder.start(capacity, len(prompts))
-        answers: list[list[int]] = [[] for _ in prompts]
-        unfinished = dict(enumerate(prompts))
-        logits = torch.cat([self.decoder.feed_batch({row: prompt}) for row, prompt in unfinished.items()])
-        while True:
-            unfinished = self._next_tokens(unfinished, _finite(logits))
-            for row, token in zip(list(unfinished), logits.argmax(-1).flatten().tolist(), strict=True):
-                answers[row].append(token)
-                if token in self.family.prompter.end_tokens or len(answers[row]) >= limits[row]:
-                    del unfinished[row]
-            if not unfinished:
-                return answers
-            logits = self.decoder.feed_batch(unfinished)
-
-    def _next_tokens(self, batch: dict[int, Prompt], logits: Tensor) -> dict[int, Prompt]:
-        embeds = self.embed_tokens(logits.argmax(-1).flatten().tolist()).split(1)
-        return {row: continuation(fed, embed) for (row, fed), embed in zip(batch.items(), embeds, strict=True)}
+    def _stepper(self) -> PagedStepper:
+        return _CheckedStepper(self.decoder, self.embed_tokens)
 
     @_serving()
     def speed(self, sample: Sample, for_memory: Sequence[Sample] = ()) -> Speed:
@@ -100,18 +90,14 @@ class PagedRunner(GraphModel):
         prompt = super().embed(sample)
         seconds = time.perf_counter() - start
         self._cached(sample, lambda: prompt)
-        self.decoder.start(len(prompt) + 2 * _TIMED_STEPS, _TIMED_REQUESTS)
-        start = time.perf_counter()
-        logits = self.decoder.feed_batch({0: prompt})
-        seconds += time.perf_counter() - start
-        self.decoder.copy_first_sequence()
+        stepper = self._stepper()
+        first = stepper.prefill([prompt], _TIMED_REQUESTS, 2 * _TIMED_STEPS)
+        seconds += stepper.prefill_seconds
 
         def tokens_per_second(requests: int) -> float:
-            batch, rows = dict.fromkeys(range(requests), prompt), logits.expand(requests, -1, -1)
-            start = time.perf_counter()
+            logits, start = first.expand(requests, -1), time.perf_counter()
             for _ in range(_TIMED_STEPS):
-                batch = self._next_tokens(batch, rows)
-                rows = self.decoder.feed_batch(batch)
+                logits = stepper.step(list(range(requests)), logits.numpy().argmax(-1).tolist())
             return requests * _TIMED_STEPS / (time.perf_counter() - start)
 
         alone, together = tokens_per_second(1), tokens_per_second(_TIMED_REQUESTS)
@@ -120,15 +106,23 @@ class PagedRunner(GraphModel):
         return Speed(seconds, alone, max(psutil.Process().memory_info().rss - self._resident_before, 0), together)
 
 
+class _CheckedStepper(PagedStepper):
+    def prefill(self, prompts: Sequence[Prompt], count: int, max_tokens: int) -> Tensor:
+        return _finite(super().prefill(prompts, count, max_tokens))
+
+    def step(self, rows: list[int], tokens: list[int]) -> Tensor:
+        return _finite(super().step(rows, tokens))
+
+
 def _finite(logits: Tensor) -> Tensor:
-    if not logits.isfinite().all():
+    if not np.isfinite(logits.numpy()).all():
         raise NotFiniteError
     return logits
 
 
-def _embedder_digests(folder: Path) -> dict[str, str]:
+def _embedder_digests(folder: Path, graphs_folder: Path) -> dict[str, str]:
     """Of all that makes a prompt: the processor's files, and every graph but the language model's."""
-    graphs = [graph for graph in model_graphs(folder) if graph.name != LANGUAGE_GRAPH]
+    graphs = [graph for graph in model_graphs(graphs_folder) if graph.name != LANGUAGE_GRAPH]
     files = [*graphs, *(graph.with_suffix(".bin") for graph in graphs)]
     files += [path for suffix in ("json", "jinja", "txt", "model") for path in folder.glob(f"*.{suffix}")]
     return {path.name: file_sha256(path) for path in files}

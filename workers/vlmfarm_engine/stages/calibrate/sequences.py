@@ -1,22 +1,29 @@
 """The calibration sequences: each prompt, followed by the float model's own answers."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from vlmfarm_engine.models.families.base.family import Family
 from vlmfarm_engine.models.float_model.batch import Batch
 from vlmfarm_engine.models.float_model.model import FloatModel
+from vlmfarm_engine.models.generation import generate
+from vlmfarm_engine.models.graphs.compiled import thread_settings
 from vlmfarm_engine.models.prompt import ANSWER_TOKENS, Prompt
+from vlmfarm_engine.models.runtimes.paged_conversion import converted_decoder
+from vlmfarm_engine.models.runtimes.paged_stepper import PagedStepper
 from vlmfarm_engine.samples.sample import samples_digest
 from vlmfarm_engine.stages.calibrate.choice import CalibrationSet
 from vlmfarm_engine.stages.calibrate.effort import Effort
-from vlmfarm_engine.system.cache import content_key
+from vlmfarm_engine.system.cache import Cache, content_key
+from vlmfarm_engine.system.versions import code_version
 
 _TEMPERATURE = 0.8
-_SAMPLES_AT_ONCE = 48
+_FILE = "answers.json"
 # Every prompt starts alike, and nothing is predicted at image tokens.
 _OPENING_TOKENS, _MINOR_WEIGHT = 5, 0.3
 
@@ -40,32 +47,34 @@ class Sequences:
         """Each with whether it is held out."""
         for is_held_out in (False, True):
             indexes = [index for index in range(len(self.prompts)) if self.chosen.is_held_out(index) == is_held_out]
-            for start in range(0, len(indexes), _SAMPLES_AT_ONCE):
-                group = indexes[start : start + _SAMPLES_AT_ONCE]
-                prompts, answers = [self.prompts[index] for index in group], [self.answers[index] for index in group]
-                yield from ((batch, is_held_out) for batch in self.model.batches(prompts, answers))
+            prompts, answers = [self.prompts[index] for index in indexes], [self.answers[index] for index in indexes]
+            yield from ((batch, is_held_out) for batch in self.model.batches(prompts, answers))
 
 
 def sample_sequences(
     model: FloatModel,
+    graph_dir: Path,
+    family: Family,
     chosen: CalibrationSet,
     prompts: Sequence[Prompt],
     effort: Effort,
+    cache: Cache,
     on_progress: Callable[[float], None],
 ) -> Sequences:
-    def advance(start: int, count: int, share: float) -> None:
-        on_progress((start + count * share) / len(prompts))
+    """The answers are drawn from the model's language graph in `graph_dir`, which decodes faster than PyTorch."""
 
-    answers, tokens = [], sum(map(len, prompts))
-    for start in range(0, len(prompts), _SAMPLES_AT_ONCE):
-        group = prompts[start : start + _SAMPLES_AT_ONCE]
-        drawn = model.draw_answers(
-            group, effort.answers, ANSWER_TOKENS, _TEMPERATURE, partial(advance, start, len(group))
-        )
-        for prompt, own in zip(group, drawn, strict=True):
-            room = model.context_length - len(prompt)
-            answers.append(_kept([answer[:room] for answer in own], effort.answer_tokens))
-            tokens += sum(len(answer) - 1 for answer in answers[-1])
+    def draw(folder: Path) -> None:
+        settings = thread_settings() | {"KV_CACHE_PRECISION": "u8"}
+        stepper = PagedStepper(converted_decoder(family, settings, graph_dir), model.decoder.look_up)
+        limits = [min(ANSWER_TOKENS, model.context_length - len(prompt)) for prompt in prompts]
+        drawn = generate(stepper, prompts, limits, model.decoder.end_tokens, effort.answers, _TEMPERATURE, on_progress)
+        (folder / _FILE).write_text(json.dumps(drawn))
+
+    key = content_key(code_version(__name__), model.key, [prompt.digest() for prompt in prompts], effort.answers)
+    drawn = json.loads((cache.entry("answers", key, draw) / _FILE).read_bytes())
+    starts = range(0, len(drawn), effort.answers)
+    answers = [_kept(drawn[start : start + effort.answers], effort.answer_tokens) for start in starts]
+    tokens = sum(map(len, prompts)) + sum(len(answer) - 1 for own in answers for answer in own)
     return Sequences(model, chosen, prompts, answers, tokens)
 
 

@@ -3,15 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.spec import Quantization
+from vlmfarm_engine.models.families.base.family import Family
 from vlmfarm_engine.models.float_model.model import FloatModel
-from vlmfarm_engine.models.matmul import bf16_matmuls
 from vlmfarm_engine.models.prompt import Prompt, RunnableModel
+from vlmfarm_engine.models.runtimes.paged_runner import PagedRunner
+from vlmfarm_engine.models.runtimes.serving import ServingError
+from vlmfarm_engine.samples.sample import Sample
 from vlmfarm_engine.stages.calibrate.choice import CalibrationSet
 from vlmfarm_engine.stages.calibrate.effort import effort_of
 from vlmfarm_engine.stages.calibrate.sequences import Sequences, sample_sequences
 from vlmfarm_engine.stages.context import JobContext
-from vlmfarm_engine.system.hardware import multiplies_in_bf16
+from vlmfarm_engine.stages.export.stage import Export
+from vlmfarm_engine.system.own_process import release_freed_memory
 
 _FEW_SAMPLES = 4
 
@@ -30,13 +35,15 @@ class CalibrationData:
 
 def calibrate(
     reference: RunnableModel,
+    family: Family,
+    exported: Export,
     chosen: CalibrationSet,
-    prompts: Sequence[Prompt],
     recipe: Quantization,
     pictures_share: float,
     context: JobContext,
 ) -> CalibrationData:
-    """`prompts` are those of `chosen.samples`. Making them was the first `pictures_share` of this stage."""
+    """Making the prompts is the first `pictures_share` of this stage."""
+    prompts = _served_prompts(family, exported, chosen.samples, pictures_share, context)
     if recipe.method == "nncf" or not isinstance(reference, FloatModel):
         return CalibrationData(chosen, prompts)
 
@@ -45,11 +52,34 @@ def calibrate(
         context.progress.advance(done, "The float model is answering the samples")
 
     answering(0)
-    with bf16_matmuls(multiplies_in_bf16()):
-        sequences = sample_sequences(reference, chosen, prompts, effort_of(recipe), answering)
+    assert exported.sampling_dir, "the export stage makes one for our solver"
+    effort = effort_of(recipe)
+    sequences = sample_sequences(
+        reference, exported.sampling_dir, family, chosen, prompts, effort, context.cache, answering
+    )
+    release_freed_memory()
     if notice := _scarcity_notice(sequences):
         context.progress.notice(notice)
     return CalibrationData(chosen, prompts, sequences)
+
+
+def _served_prompts(
+    family: Family, exported: Export, samples: Sequence[Sample], stage_share: float, context: JobContext
+) -> list[Prompt]:
+    """Through the vision tower and the token table that the bundle will have."""
+    runner, prompts = PagedRunner(family, context.cache, graphs=exported.other_graphs_dir), []
+    try:
+        for sample in samples:
+            prompts.append(runner.embed(sample))
+            done = stage_share * len(prompts) / len(samples)
+            context.progress.advance(done, f"Read sample {len(prompts)} of {len(samples)}")
+    except ServingError as error:
+        raise VlmfarmError(
+            ErrorCode.EXPORT_FAILED, f"OpenVINO cannot run the exported vision tower: {error}"
+        ) from error
+    finally:
+        runner.release()
+    return prompts
 
 
 def _scarcity_notice(sequences: Sequences) -> str | None:

@@ -10,7 +10,7 @@ from openvino import opset13 as ops
 from torch import Tensor
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
-from vlmfarm_engine.models.graphs.weights import Weight, constant_floats, graph_weights
+from vlmfarm_engine.models.graphs.weights import Weight, constant_floats, converted, graph_weights
 from vlmfarm_engine.stages.compress.plan import Plan
 from vlmfarm_engine.stages.compress.solver.quantized import Grid, Quantized, pack_codes
 from vlmfarm_engine.stages.compress.streams import Solution
@@ -52,10 +52,9 @@ def _decompressed(weight: Weight, solved: Quantized, grid: Grid) -> Any:
     real = np.float16 if in_range else np.float32
 
     node = ops.convert(_integers(solved.packed, shape, grid, name, shared=True), real, name=f"{name}/convert")
-    if not grid.symmetric:
-        zero_points = _integers(
-            pack_codes(solved.zero_points, grid), per_group, grid, f"{name}/zero_point", shared=False
-        )
+    if not grid.is_signed:
+        stored, stored_shape = (solved.zero_points[:1, :1], []) if grid.symmetric else (solved.zero_points, per_group)
+        zero_points = _integers(pack_codes(stored, grid), stored_shape, grid, f"{name}/zero_point", shared=False)
         zero_points = ops.convert(zero_points, real, name=f"{name}/zero_point/convert")
         node = ops.subtract(node, zero_points, name=f"{name}/zero_point/subtract")
     node = ops.multiply(node, ops.constant(scales.astype(real), name=f"{name}/scale"), name=f"{name}/fq_weights_1")
@@ -68,10 +67,14 @@ def _decompressed(weight: Weight, solved: Quantized, grid: Grid) -> Any:
 
 def _integers(packed: Tensor, shape: Sequence[int], grid: Grid, name: str, shared: bool) -> Any:
     """A shared constant does not keep its memory alive: the caller must."""
-    element = getattr(ov.Type, f"{'i' if grid.symmetric else 'u'}{grid.bits}")
-    constant = ov.op.Constant(ov.Tensor(packed.numpy(), ov.Shape(shape), element), shared_memory=shared)
+    served = getattr(ov.Type, f"{'i' if grid.is_signed else 'u'}{max(grid.bits, 4)}")
+    values = ov.Tensor(packed.numpy(), ov.Shape(shape), served)
+    if is_narrow := grid.bits < 4 and len(shape) > 0:
+        values, shared = converted(values, getattr(ov.Type, f"u{grid.bits}")), False
+    constant = ov.op.Constant(values, shared_memory=shared)
     constant.set_friendly_name(name)
-    return constant
+    # The CPU's own kernels for u3 and u2 are slower than u4's, or do not compile. It folds this node when it loads.
+    return ops.convert(constant, served, name=f"{name}/widen") if is_narrow else constant
 
 
 def _divide_input(weights: Sequence[Weight], scales: Tensor) -> None:

@@ -10,8 +10,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from vlmfarm_core.errors import VlmfarmError
+from vlmfarm_engine.models.graphs.weights import HEAD
 from vlmfarm_engine.models.matmul import bf16_matmuls
 from vlmfarm_engine.stages.calibrate.sequences import Sequences
+from vlmfarm_engine.stages.compress.head import round_head
 from vlmfarm_engine.stages.compress.plan import Plan
 from vlmfarm_engine.stages.compress.solver.quantized import Quantized
 from vlmfarm_engine.stages.compress.streams import ActivationStreams, Solution
@@ -35,6 +37,8 @@ class LayerSolver:
         """The solution's tensors are memory-mapped. A layer depends on the plan of itself and the layers before it."""
         decoder = self._sequences.model.decoder
         depth = len(decoder.layers)
+        # A head below 8 bits is solved as one more layer.
+        prefixes = [f"layers.{layer}." for layer in range(depth)] + [HEAD] * (plan[HEAD].bits < 8)
         solutions: list[Solution] = []
         streams: ActivationStreams | None = None
         reached = 0
@@ -46,19 +50,22 @@ class LayerSolver:
             streams = streams or ActivationStreams(decoder, self._sequences.batches(), store, self._beams)
             for earlier in range(reached, layer):
                 streams.replay(earlier, plan, solutions[earlier])
-            _save(streams.solve(layer, plan), folder / _FILE)
+            _save(streams.solve(layer, plan) if layer < depth else streams.solve_head(plan), folder / _FILE)
             reached = layer + 1
             self._upload(key, folder / _FILE)
 
         in_bf16 = multiplies_in_bf16()
         key = content_key(code_version(__name__), self._sequences.key, in_bf16, self._beams)
         with SpillStore(self._context.scratch) as store, bf16_matmuls(in_bf16):
-            for layer in range(depth):
-                grids = {name: astuple(grid) for name, grid in plan.items() if name.startswith(f"layers.{layer}.")}
+            for layer, prefix in enumerate(prefixes):
+                grids = {name: astuple(grid) for name, grid in plan.items() if name.startswith(prefix)}
                 key = content_key(key, grids)
                 solutions.append(_load(self._context.cache.entry("layers", key, partial(build, layer, key)) / _FILE))
                 done = "Solved" if reached == layer + 1 else "Restored"
-                self._context.progress.advance((layer + 1) / depth, f"{done} layer {layer + 1} of {depth}")
+                part = f"layer {layer + 1} of {depth}" if layer < depth else "the head"
+                self._context.progress.advance((layer + 1) / len(prefixes), f"{done} {part}")
+        if plan[HEAD].bits == 8:
+            solutions.append({HEAD: round_head(decoder.head.weight, decoder.norm.weight, plan[HEAD])})
         return {name: solved for solution in solutions for name, solved in solution.items()}
 
     # Shared layers only save time, so a store that is down, or a damaged layer, does not stop the job.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
-from vlmfarm_core.spec import PER_CHANNEL, Quantization
+from vlmfarm_core.spec import PER_CHANNEL, SOLVER_BITS, Quantization
 from vlmfarm_engine.stages.compress.solver.quantized import Grid
 
 Plan = dict[str, Grid]
@@ -16,13 +16,14 @@ def backup_grid(recipe: Quantization) -> Grid:
 
 
 def first_grid(columns: int, recipe: Quantization) -> Grid:
-    """The smallest that the recipe allows for a projection with this many inputs."""
+    """The recipe's own, for a projection with this many inputs."""
+    bits = SOLVER_BITS[recipe.weight_format]
     if recipe.group_size == PER_CHANNEL:
-        return Grid(4, None, recipe.sym)
-    largest = recipe.group_size or GROUP_SIZES[0]
+        return Grid(bits, None, recipe.sym)
+    largest = recipe.group_size or (128 if bits == 4 else 64)
     for size in (largest, *(size for size in GROUP_SIZES if size < largest)):
         if columns % size == 0:
-            return Grid(4, size, recipe.sym)
+            return Grid(bits, size, recipe.sym)
     return backup_grid(recipe)
 
 

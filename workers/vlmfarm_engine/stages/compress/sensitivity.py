@@ -1,6 +1,7 @@
 """How much an error in each output of each projection moves the model's predictions."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from vlmfarm_engine.models.float_model.batch import Batch
 from vlmfarm_engine.models.float_model.decoder import FloatDecoder
+from vlmfarm_engine.models.graphs.weights import HEAD
 from vlmfarm_engine.stages.calibrate.sequences import Sequences
 from vlmfarm_engine.system.scratch import SpillStore
 
@@ -41,7 +43,7 @@ def output_sensitivities(sequences: Sequences, scratch: Path) -> dict[str, Tenso
             for index in range(len(decoder.layers)):
                 store[index] = hidden
                 hidden = decoder.run_layer(index, hidden, context, batch.layer_inputs)
-            gradient = _score_gradient(decoder, batch, hidden, random)
+            gradient = _score_gradient(decoder, batch, hidden, random, watch)
             for index in reversed(range(len(decoder.layers))):
                 with torch.enable_grad():
                     hidden = inputs = store[index].detach().requires_grad_()
@@ -51,10 +53,13 @@ def output_sensitivities(sequences: Sequences, scratch: Path) -> dict[str, Tenso
     return dict(totals)
 
 
-def _score_gradient(decoder: FloatDecoder, batch: Batch, hidden: Tensor, random: torch.Generator) -> Tensor:
+def _score_gradient(
+    decoder: FloatDecoder, batch: Batch, hidden: Tensor, random: torch.Generator, watch: Callable[[str, Tensor], None]
+) -> Tensor:
     """The gradient of the log-probability of tokens that are drawn from the model itself."""
     with torch.enable_grad():
         hidden = hidden.detach().requires_grad_()
-        log_probabilities = decoder.logits(hidden[batch.layout.predicts]).log_softmax(-1)
+        watch(HEAD, logits := decoder.logits(hidden[batch.layout.predicts]))
+        log_probabilities = logits.log_softmax(-1)
         drawn = torch.multinomial(log_probabilities.detach().exp(), 1, generator=random)
         return torch.autograd.grad(log_probabilities.gather(1, drawn).sum(), hidden)[0]

@@ -9,9 +9,13 @@ from vlmfarm_engine.models.graphs.compiled import core, save_graph
 from vlmfarm_engine.models.graphs.weights import HEAD
 from vlmfarm_engine.stages.calibrate.effort import effort_of
 from vlmfarm_engine.stages.calibrate.sequences import Sequences
-from vlmfarm_engine.stages.compress.allocation import ProjectionCost, plan_for_error_share, plan_for_ratio
+from vlmfarm_engine.stages.compress.allocation import (
+    ProjectionCost,
+    plan_for_error_share,
+    plan_for_ratio,
+    smallest_plan,
+)
 from vlmfarm_engine.stages.compress.graph import insert_weights
-from vlmfarm_engine.stages.compress.head import round_head
 from vlmfarm_engine.stages.compress.layers import LayerSolver
 from vlmfarm_engine.stages.compress.plan import Plan, backup_grid, first_grid
 from vlmfarm_engine.stages.compress.sensitivity import output_sensitivities
@@ -20,13 +24,22 @@ from vlmfarm_storage.objects import ObjectStore
 
 
 class SolverCompressor:
-    """`shared` is a store for finished layers, from which another worker can go on."""
+    """`shared` is a store for finished layers, from which another worker can go on.
+
+    With `smallest`, a projection may also get fewer bits than the recipe's.
+    """
 
     can_raise_precision = True
 
     def __init__(
-        self, recipe: Quantization, sequences: Sequences, shared: ObjectStore | None, context: JobContext
+        self,
+        recipe: Quantization,
+        sequences: Sequences,
+        shared: ObjectStore | None,
+        context: JobContext,
+        smallest: bool,
     ) -> None:
+        self._plan_for_share = smallest_plan if smallest else plan_for_error_share
         self._recipe, self._sequences, self._scratch = recipe, sequences, context.scratch
         self._on_progress = context.progress.advance
         self._layers = LayerSolver(sequences, effort_of(recipe).beams, shared, context)
@@ -38,33 +51,36 @@ class SolverCompressor:
             for block in blocks
             for projection in (*block.input_projections, block.output_projection)
         }
-        self._first_plan = {name: first_grid(shape[1], recipe) for name, shape in self._shapes.items()}
+        if recipe.all_layers:
+            self._shapes[HEAD] = self._decoder.head.weight.shape
+        self._first_plan = self._with_head({name: first_grid(shape[1], recipe) for name, shape in self._shapes.items()})
 
     def write(self, float_graph: Path, target: Path, error_share: float) -> list[Layer]:
-        plan = self._plan(error_share)
+        plan = self._with_head(self._plan(error_share))
         solution = self._layers.solve(plan)
-        layers = [
+        graph = core.read_model(float_graph)
+        insert_weights(graph, solution, plan, self._output_projections)
+        save_graph(graph, target)
+        rounded = {HEAD} if plan[HEAD].bits == 8 else set()
+        return [
             Layer(
                 name=name,
                 precision=grid.precision,
                 group_size=grid.group_size,
-                method=self._recipe.method,
-                error=solution[name].error,
+                method="rounding" if name in rounded else self._recipe.method,
+                error=None if name in rounded else solution[name].error,
             )
             for name, grid in plan.items()
         ]
-        head_grid = backup_grid(self._recipe)
-        solution[HEAD] = round_head(self._decoder.head.weight, self._decoder.norm.weight, head_grid)
-        graph = core.read_model(float_graph)
-        insert_weights(graph, solution, plan | {HEAD: head_grid}, self._output_projections)
-        save_graph(graph, target)
-        return [*layers, Layer(name=HEAD, precision=head_grid.precision, group_size=None, method="rounding")]
+
+    def _with_head(self, plan: Plan) -> Plan:
+        return plan if HEAD in plan else plan | {HEAD: backup_grid(self._recipe)}
 
     def _plan(self, error_share: float) -> Plan:
         if error_share == 0 or self._recipe.ratio == 0:
             return dict.fromkeys(self._first_plan, backup_grid(self._recipe))
         plan = self._first_plan if self._recipe.ratio == 1 else plan_for_ratio(self._costs, self._recipe)
-        return plan if error_share == 1 else plan_for_error_share(self._costs, plan, error_share, self._recipe)
+        return plan if error_share == 1 else self._plan_for_share(self._costs, plan, error_share, self._recipe)
 
     @cached_property
     def _costs(self) -> dict[str, ProjectionCost]:

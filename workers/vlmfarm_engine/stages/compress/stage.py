@@ -29,18 +29,24 @@ class Compressor(Protocol):
 
 
 def choose_compressor(
-    recipe: Quantization, family: Family, calibration: CalibrationData, progress_url: str | None, context: JobContext
+    recipe: Quantization,
+    smallest: bool,
+    family: Family,
+    calibration: CalibrationData,
+    progress_url: str | None,
+    context: JobContext,
 ) -> Compressor:
     if calibration.sequences is None:
         return NncfCompressor(recipe, family.feeder, calibration.prompts)
-    return SolverCompressor(recipe, calibration.sequences, open_store(progress_url) if progress_url else None, context)
+    shared = open_store(progress_url) if progress_url else None
+    return SolverCompressor(recipe, calibration.sequences, shared, context, smallest)
 
 
 def compress(compressor: Compressor, exported: Export, bundle: Path, error_share: float) -> list[Layer]:
     """Fills `bundle` with a whole stateful model, and returns what ran on each matrix of its language model.
 
     `error_share` is how much of the recipe's rounding error to keep. At 1 the recipe stands as given, lower shares
-    spend more bits, and at 0 every layer is int8.
+    spend more bits, and at 0 every layer is int8. Only the search for the smallest bundle goes above 1.
     """
     if not (bundle / LANGUAGE_GRAPH).exists():  # Later rounds change only the language model.
         graphs = shutil.ignore_patterns("openvino_*_model.xml", "openvino_*_model.bin")

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from vlmfarm_engine.models.float_model.batch import Batch, Layout
 from vlmfarm_engine.models.float_model.decoder import AttentionContext, Block, FloatDecoder
+from vlmfarm_engine.models.graphs.weights import HEAD
 from vlmfarm_engine.stages.calibrate.sequences import token_weights
 from vlmfarm_engine.stages.compress.plan import Plan
 from vlmfarm_engine.stages.compress.solver.moments import Moments, TokenBatch
@@ -65,18 +66,25 @@ class ActivationStreams:
                 self._store["compressed", index] = compressed(self._store["compressed", index], context)
         self._add_layer_inputs(layer)
 
+    def solve_head(self, plan: Plan) -> Solution:
+        """After the last layer. Only the tokens that predict an answer's count."""
+        weights = [own * layout.predicts for own, layout in zip(self._weights, self._layouts, strict=True)]
+        return self._solve_after_norm(self._decoder.norm, {HEAD: self._decoder.head.weight}, plan, weights)
+
     def _solve_input_projections(self, block: Block, plan: Plan) -> Solution:
-        names = [block.full_name(projection) for projection in block.input_projections]
-        weights = [block.weight(projection) for projection in block.input_projections]
-        grids = [plan[name] for name in names]
+        weights = {block.full_name(projection): block.weight(projection) for projection in block.input_projections}
+        return self._solve_after_norm(block.norm, weights, plan, self._weights)
 
+    def _solve_after_norm(
+        self, norm: Callable[[Tensor], Tensor], named: Mapping[str, Tensor], plan: Plan, token_weights: list[Tensor]
+    ) -> Solution:
         def tokens(index: int) -> TokenBatch:
-            inputs = block.norm(self._store["compressed", index])
-            return TokenBatch(inputs, block.norm(self._store["float", index]) - inputs, self._weights[index])
+            inputs = norm(self._store["compressed", index])
+            return TokenBatch(inputs, norm(self._store["float", index]) - inputs, token_weights[index])
 
-        return dict(
-            zip(names, self._problem(tokens, weights, grids).solve_input_projections(weights, grids), strict=True)
-        )
+        weights, grids = list(named.values()), [plan[name] for name in named]
+        solved = self._problem(tokens, weights, grids).solve_input_projections(weights, grids)
+        return dict(zip(named, solved, strict=True))
 
     def _solve_output_projection(self, block: Block, plan: Plan, solution: Solution) -> Solution:
         name, source = block.full_name(block.output_projection), block.full_name(block.input_projections[-1])

@@ -1,4 +1,4 @@
-"""Every graph but the language model's goes to symmetric int8."""
+"""Int8 without data: for every graph but the language model's, and for a working copy of a large one."""
 
 from pathlib import Path
 
@@ -18,3 +18,8 @@ def compress_other_graphs(float_export: Path, out_dir: Path, weight_format: str)
         if weight_format not in ("fp32", "fp16"):
             graph = compress_weights_quietly(graph, mode=nncf.CompressWeightsMode.INT8_SYM)
         save_graph(graph, out_dir / path.name, to_fp16=weight_format == "fp16")
+
+
+def compress_language_graph(float_export: Path, out_dir: Path) -> None:
+    graph = core.read_model(float_export / LANGUAGE_GRAPH)
+    save_graph(compress_weights_quietly(graph, mode=nncf.CompressWeightsMode.INT8_ASYM), out_dir / LANGUAGE_GRAPH)

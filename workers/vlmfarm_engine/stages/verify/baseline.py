@@ -1,7 +1,6 @@
 """All that a bundle is compared with."""
 
 from functools import cached_property
-from pathlib import Path
 
 from vlmfarm_core.spec import CompressionSpec
 from vlmfarm_engine.models.families.base.family import Family
@@ -27,13 +26,12 @@ class Baseline:
         self,
         reference: RunnableModel,
         source: Family,
-        float_export: Path,
         spec: CompressionSpec,
         selection: Selection,
         budget: CheckBudget,
         context: JobContext,
     ) -> None:
-        self.source, self.float_export, self.spec, self.selection = source, float_export, spec, selection
+        self.source, self.spec, self.selection = source, spec, selection
         self._budget, self._notice = budget, context.progress.notice
         self.float_answers = FloatAnswers(reference, source)
         self.requirements = Requirements.of(spec)
@@ -48,6 +46,11 @@ class Baseline:
     @cached_property
     def gate(self) -> Gate:
         return Gate(self.float_answers, self._budget, self.selection.pictured)
+
+    @property
+    def first_samples(self) -> list[Sample]:
+        """Those that every bundle answers."""
+        return [*self.first_round, *(case.sample for case in self.gate.cases)]
 
     def _meter_of(self, samples: list[Sample]) -> QualityMeter:
         return QualityMeter(

@@ -9,7 +9,7 @@ from torch import Tensor
 from vlmfarm_core.manifest import Check
 from vlmfarm_engine.models.families.base.family import Family
 from vlmfarm_engine.models.graphs.compiled import EXACT, core, thread_settings
-from vlmfarm_engine.models.prompt import Prompt, continuation
+from vlmfarm_engine.models.prompt import Prompt, concatenate, continuation
 from vlmfarm_engine.models.runtimes.decoders import PagedDecoder
 from vlmfarm_engine.models.runtimes.graph_model import GraphModel
 from vlmfarm_engine.models.runtimes.paged_loader import PAGED_GRAPH, read_paged_model
@@ -58,9 +58,9 @@ class PagingProbe:
     def check(self, bundle: Family) -> Check:
         try:
             decoder = PagedDecoder(bundle, thread_settings() | EXACT)
-            decoder.start(max(_LENGTHS) + _DECODE_STEPS, len(self.steps))
-            batches = (dict(enumerate(batch)) for batch in zip(*self.steps, strict=True))
-            actual = torch.cat([decoder.feed_batch(batch) for batch in batches], dim=1)
+            decoder.start(*(length + _DECODE_STEPS for length in _LENGTHS))
+            batches = ((dict(enumerate(map(len, step))), concatenate(step)) for step in zip(*self.steps, strict=True))
+            actual = torch.cat([decoder.feed_batch(*batch) for batch in batches], dim=1)
         except (RuntimeError, ValueError) as error:
             return check_result("paged logits", [f"{PAGED_GRAPH} does not run: {error_tail(error)}"], "")
         errors = _error(actual, self.expected)

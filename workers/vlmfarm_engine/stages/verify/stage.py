@@ -8,36 +8,36 @@ from vlmfarm_core.manifest import Check
 from vlmfarm_engine.models.families.base.family import open_family
 from vlmfarm_engine.models.graphs.compiled import EXACT
 from vlmfarm_engine.models.runtimes.graph_model import GraphModel
+from vlmfarm_engine.models.runtimes.paged_conversion import converted_decoder
 from vlmfarm_engine.models.runtimes.paged_runner import PagedRunner
 from vlmfarm_engine.models.runtimes.serving import NotFiniteError, ServingError
 from vlmfarm_engine.samples.selection import BUILTIN
 from vlmfarm_engine.stages.context import JobContext
-from vlmfarm_engine.stages.paged_attention import converted_decoder
 from vlmfarm_engine.stages.verify.baseline import Baseline
 from vlmfarm_engine.stages.verify.files import check_files, check_processor, check_tokenizers
 from vlmfarm_engine.stages.verify.findings import Findings, check_result
 from vlmfarm_engine.stages.verify.gate import failed_to_serve
 from vlmfarm_engine.stages.verify.paging import PagingProbe, check_paged_nodes
-from vlmfarm_engine.stages.verify.quality import example_of
+from vlmfarm_engine.stages.verify.quality import Measurement, example_of
 from vlmfarm_engine.stages.verify.runaways import count_runaways
 from vlmfarm_engine.stages.verify.weights import check_magnitudes, check_precision, read_weights
 
 _SHOWN_SAMPLES = 3
 
 
-def verify(bundle: Path, baseline: Baseline, context: JobContext) -> Findings:
+def verify(bundle: Path, float_export: Path, baseline: Baseline, context: JobContext) -> Findings:
     """Runs the checks in order of cost, and stops at the first kind that fails.
 
     Raises only for what is no fault of the bundle: a full disk, too little memory or a broken float model.
     """
     findings = Findings()
     context.progress.advance(0.0, "Checking the saved files")
-    for check in _check_structure(bundle, baseline):
+    for check in _check_structure(bundle, float_export, baseline):
         findings.checks.append(check)
         if not check.passed:
             return findings
     context.progress.advance(0.1, "Asking the float model")
-    baseline.float_answers.prepare([*baseline.first_round, *(case.sample for case in baseline.gate.cases)])
+    baseline.float_answers.prepare(baseline.first_samples)
     runner = PagedRunner(open_family(bundle), context.cache)
     try:
         _measure(runner, baseline, findings, context)
@@ -49,22 +49,22 @@ def verify(bundle: Path, baseline: Baseline, context: JobContext) -> Findings:
     return findings
 
 
-def tuning_kl(bundle: Path, baseline: Baseline, context: JobContext) -> float:
-    """On samples of its own, so that a search for the target leaves those of the checks unseen."""
+def measure_on_tuning_samples(bundle: Path, baseline: Baseline, context: JobContext) -> Measurement | None:
+    """On samples of its own, so that a search leaves those of the checks unseen. None if the bundle does not run."""
     runner = PagedRunner(open_family(bundle), context.cache, converted_decoder)
     try:
-        return baseline.tuning_meter.measure(runner).quality.kl
+        return baseline.tuning_meter.measure(runner)
     except (ServingError, NotFiniteError):
-        return 0.0  # This ends the search, and the checks then name the fault.
+        return None
     finally:
         runner.release()
 
 
-def _check_structure(bundle: Path, baseline: Baseline) -> Iterator[Check]:
-    yield check_files(bundle, baseline.float_export)
+def _check_structure(bundle: Path, float_export: Path, baseline: Baseline) -> Iterator[Check]:
+    yield check_files(bundle, float_export)
     weights = read_weights(bundle)
-    yield check_precision(weights, baseline.spec.quantization)
-    yield check_magnitudes(weights, read_weights(baseline.float_export))
+    yield check_precision(weights, baseline.spec.quantization, baseline.spec.quality.smallest)
+    yield check_magnitudes(weights, read_weights(float_export))
     yield check_paged_nodes(bundle, baseline.source.configs.text.num_hidden_layers)
     yield check_processor(bundle, baseline.source, baseline.selection.pictured)
     yield check_tokenizers(bundle, baseline.source)
@@ -85,6 +85,8 @@ def _check_paged_logits(bundle: Path, baseline: Baseline) -> Check:
 def _measure(runner: PagedRunner, baseline: Baseline, findings: Findings, context: JobContext) -> None:
     try:
         findings.runtimes.append(baseline.gate.time_paged(runner))
+        if not runner.family.served_by_genai:  # One batch takes as many steps as either half of it would.
+            runner.serve(baseline.first_samples, list(map(baseline.float_answers.bundle_limit, baseline.first_samples)))
         measurement = baseline.meter.measure(runner, partial(context.progress.advance, 0.5))
     except (ServingError, NotFiniteError) as error:
         outcome = failed_to_serve("quality", error)

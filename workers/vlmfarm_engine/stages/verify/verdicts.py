@@ -40,14 +40,25 @@ class Requirements:
     @classmethod
     def of(cls, spec: CompressionSpec) -> Self:
         recipe = spec.quantization
-        by_nncf = recipe.method == "nncf" and recipe.weight_format not in _NEARLY_LOSSLESS
-        asks_for_loss = by_nncf or (recipe.weight_format == "int4" and recipe.group_size == PER_CHANNEL)
+        is_lossy = recipe.method == "nncf" or recipe.weight_format != "int4" or recipe.group_size == PER_CHANNEL
+        asks_for_loss = is_lossy and recipe.weight_format not in _NEARLY_LOSSLESS and not spec.quality.smallest
         is_loose = (spec.quality.max_kl or 0) > _KL[-1] or (spec.quality.max_accuracy_drop or 0) > _ACCURACY_DROP[-1]
         return cls(spec.quality, asks_for_loss or is_loose)
 
     @property
     def max_kl(self) -> float:
         return self.target.max_kl or (_BROKEN_KL if self.accepts_poor else _KL[-1])
+
+    @property
+    def kl_to_spend(self) -> float:
+        """The most that the smallest bundle may have. With no target it must stay good."""
+        return self.max_kl if self.target.is_stated else _KL[0]
+
+    def leave_room(self, quality: Quality) -> bool:
+        """Whether a bundle with these figures is likely to pass on other samples too."""
+        limit, accuracy = self.target.max_accuracy_drop, quality.accuracy
+        keeps_accuracy = accuracy is None or limit is None or accuracy.drop <= limit / 2
+        return self.check(quality).passed and quality.kl <= self.kl_to_spend and keeps_accuracy
 
     def are_decided(self, quality: Quality) -> bool:
         """Whether more samples could hardly change if the bundle passes."""

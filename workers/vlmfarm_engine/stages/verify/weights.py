@@ -1,12 +1,13 @@
 """Checks on the saved weights, which need no inference."""
 
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from vlmfarm_core.manifest import Check
-from vlmfarm_core.spec import PER_CHANNEL, Quantization
+from vlmfarm_core.spec import PER_CHANNEL, SOLVER_BITS, Quantization
 from vlmfarm_engine.models.graphs.compiled import core
 from vlmfarm_engine.models.graphs.files import LANGUAGE_GRAPH, model_graphs, part_name
 from vlmfarm_engine.models.graphs.weights import HEAD, Weight, graph_weights
@@ -23,10 +24,10 @@ def read_weights(folder: Path) -> Weights:
     return {graph.name: graph_weights(core.read_model(graph)) for graph in model_graphs(folder)}
 
 
-def check_precision(weights: Weights, recipe: Quantization) -> Check:
+def check_precision(weights: Weights, recipe: Quantization, smallest: bool = False) -> Check:
     problems, summary = [], []
     for graph, matrices in weights.items():
-        rule = _language_problem if graph == LANGUAGE_GRAPH else _other_problem
+        rule = partial(_language_problem, smallest=smallest) if graph == LANGUAGE_GRAPH else _other_problem
         problems += [f"{weight.name} in {graph} {problem}" for weight in matrices if (problem := rule(weight, recipe))]
         counts = Counter(weight.precision for weight in matrices)
         census = ", ".join(f"{count} {name}" for name, count in counts.most_common())
@@ -38,7 +39,7 @@ def check_precision(weights: Weights, recipe: Quantization) -> Check:
     return check_result("precision", problems, f"Matrices of each part. {'; '.join(summary)}.")
 
 
-def _language_problem(weight: Weight, recipe: Quantization) -> str | None:
+def _language_problem(weight: Weight, recipe: Quantization, smallest: bool) -> str | None:
     if recipe.weight_format in ("fp32", "fp16"):
         return None if weight.is_float else f"is {weight.precision}, not {recipe.weight_format}"
     if weight.is_float:
@@ -47,6 +48,8 @@ def _language_problem(weight: Weight, recipe: Quantization) -> str | None:
     if weight.bits >= 8:
         return None
     asked: str = recipe.weight_format
+    if recipe.method != "nncf" and (smallest or weight.bits > SOLVER_BITS[asked]):  # Our solver mixes its formats.
+        asked = f"int{weight.bits}"
     if asked == "int4":
         asked += "_sym" if recipe.sym else "_asym"
     if not weight.precision.startswith(asked):

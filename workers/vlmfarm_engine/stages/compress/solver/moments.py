@@ -19,8 +19,8 @@ class TokenBatch:
     weights: Tensor
 
     def by_sample(self, lengths: list[int], most: int) -> list["TokenBatch"]:
-        """Up to `most` of each sample's tokens, evenly spread."""
-        spans = torch.arange(len(self.weights)).split(lengths)
+        """Up to `most` of each sample's tokens that have a weight, evenly spread."""
+        spans = (span[self.weights[span] > 0] for span in torch.arange(len(self.weights)).split(lengths))
         kept = (span[:: -(-len(span) // most)] for span in spans)
         return [TokenBatch(self.inputs[rows], self.targets[rows], self.weights[rows]) for rows in kept]
 

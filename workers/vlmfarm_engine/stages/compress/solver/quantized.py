@@ -19,6 +19,11 @@ class Grid:
         return (1 << self.bits) - 1
 
     @property
+    def is_signed(self) -> bool:
+        """OpenVINO has no signed type of fewer than 4 bits."""
+        return self.symmetric and self.bits >= 4
+
+    @property
     def precision(self) -> str:
         return f"int{self.bits}_{'sym' if self.symmetric else 'asym'}"
 
@@ -58,7 +63,7 @@ class Quantized:
 
 
 def pack_codes(codes: Tensor, grid: Grid) -> Tensor:
-    """As OpenVINO stores u4, i4, u8 and i8: the first of two codes in the low half, signed if the grid is symmetric."""
+    """As OpenVINO stores u4, i4, u8 and i8, with the first of two codes in the low half. Narrower codes are u4."""
     flat = codes.flatten() ^ _sign_bit(grid)
     if grid.bits == 8:
         return flat
@@ -72,4 +77,4 @@ def unpack_codes(packed: Tensor, grid: Grid) -> Tensor:
 
 
 def _sign_bit(grid: Grid) -> int:
-    return 1 << (grid.bits - 1) if grid.symmetric else 0
+    return 1 << (grid.bits - 1) if grid.is_signed else 0

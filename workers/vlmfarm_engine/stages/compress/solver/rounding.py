@@ -14,6 +14,7 @@ from vlmfarm_engine.stages.compress.solver.quantized import Grid
 
 _BLOCK, _SEARCHED_BLOCK = 24, 384
 _STEPS = 6
+_NARROWEST = {2: 0.5, 3: 0.65, 4: 0.75, 8: 1.0}
 
 
 def round_with_feedback(
@@ -64,8 +65,9 @@ def _sweep(
 def _search_grids(weights: Tensor, importance: Tensor, order: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
     members = order.argsort().view(-1, grid.group_size or len(order))
     scales, zero_points = torch.ones(2, len(members), weights.shape[1])
-    # Clipping gains nothing with 256 levels, and most where a whole row shares 16.
-    shrinks = np.linspace(1, 0.75 if grid.group_size else 0.5, _STEPS if grid.bits < 8 else 1, dtype=np.float32)
+    # The fewer levels there are, and the more weights share them, the more clipping gains.
+    narrowest = _NARROWEST[grid.bits] * (1 if grid.group_size else 2 / 3)
+    shrinks = np.linspace(1, narrowest, _STEPS if grid.bits < 8 else 1, dtype=np.float32)
     relative = (importance / importance.max()).numpy()
 
     def search(own_members: Tensor, own_scales: Tensor, own_zero_points: Tensor) -> None:
