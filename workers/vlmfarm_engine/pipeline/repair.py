@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from vlmfarm_core.errors import VlmfarmError
 from vlmfarm_core.manifest import Layer, Repair
-from vlmfarm_engine.pipeline.search import largest_passing_share, share_after_failure, share_for_smallest
+from vlmfarm_engine.pipeline.search import Trial, largest_passing_share, share_after_failure, share_for_smallest
 from vlmfarm_engine.stages.compress.stage import Compressor
 from vlmfarm_engine.stages.context import StageProgress
 from vlmfarm_engine.stages.verify.baseline import Baseline
@@ -55,19 +55,28 @@ def _round_for_smallest(
     progress: StageProgress,
 ) -> Round:
     """Searches for the smallest bundle that meets the requirements, with fewer bits than the recipe's or with more."""
-    results: dict[str, tuple[float, bool]] = {}
+    trials: dict[str, Trial] = {}
 
-    def try_share(error_share: float) -> tuple[float, bool]:
+    def try_share(error_share: float) -> Trial:
         layers = compress_to(error_share)
-        if (plan := str(list(map(_grid, layers)))) not in results:
-            found = measure()
-            passed = found is not None and not found.runaways and requirements.leave_room(found.quality)
-            results[plan] = found.quality.kl if found else 0.0, passed
-            outcome = "Good enough" if passed else "Not good enough"
-            progress.advance(1, f"{outcome}, at a KL of {results[plan][0]:.3g}: {_census(layers)}")
-        return results[plan]
+        if (plan := str(list(map(_grid, layers)))) not in trials:
+            trial = trials[plan] = _trial(found, requirements) if (found := measure()) else Trial(0, passed=False)
+            outcome = "Good enough" if trial.passed else "Not good enough"
+            progress.advance(1, f"{outcome}, at a KL of {trial.kl:.3g}: {_census(layers, by_group=False)}")
+        return trials[plan]
 
     return Round(share_for_smallest(try_share, requirements.kl_to_spend))
+
+
+def _trial(found: Measurement, requirements: Requirements) -> Trial:
+    """Only half of the allowed drop in accuracy is spent, so that the bundle is likely to pass on other samples too."""
+    quality, limit = found.quality, requirements.target.max_accuracy_drop
+    if quality.verdict == "poor" and (found.runaways or not requirements.accepts_poor):
+        return Trial(quality.kl, passed=False)
+    if limit is None or quality.accuracy is None or quality.kl > requirements.kl_to_spend:
+        return Trial(quality.kl, passed=quality.kl <= requirements.kl_to_spend)
+    drop, error = quality.accuracy.drop, quality.accuracy.drop_error
+    return Trial(quality.kl, passed=drop <= limit / 2, is_clear=drop - error > limit)
 
 
 def first_round(
@@ -123,5 +132,6 @@ def _grid(layer: Layer) -> str:
     return f"{layer.precision} with groups of {layer.group_size}" if layer.group_size else layer.precision
 
 
-def _census(layers: Sequence[Layer], link: str = "in") -> str:
-    return ", ".join(f"{count} layers {link} {grid}" for grid, count in Counter(map(_grid, layers)).most_common())
+def _census(layers: Sequence[Layer], link: str = "in", by_group: bool = True) -> str:
+    counts = Counter(_grid(layer) if by_group else layer.precision for layer in layers)
+    return ", ".join(f"{count} layers {link} {grid}" for grid, count in counts.most_common())

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 _ROUNDS = 4
 _AIM = 0.93
@@ -28,23 +29,34 @@ def largest_passing_share(measure: Callable[[float], float], target: float) -> f
     return passing
 
 
-def share_for_smallest(measure: Callable[[float], tuple[float, bool]], target: float) -> float:
-    """Like `largest_passing_share`, but above 1 too. `measure` also says whether the bundle passes.
+class Trial(NamedTuple):
+    kl: float
+    passed: bool
+    is_clear: bool = True
+    """False for a failure by a drop in accuracy that chance could explain."""
 
-    KL is about proportional to the share. Accuracy gives no such hint, so a failure by it halves the bracket.
+
+def share_for_smallest(measure: Callable[[float], Trial], target: float) -> float:
+    """The largest share that was seen to pass, which may be above 1. If none was, one below all that were tried.
+
+    KL is about proportional to the share. Accuracy gives no such hint, so a failure by it halves the bracket. One near
+    tie can change a whole answer, so until a share has passed, only a clear failure rules out the larger ones.
     """
-    share, passing, failing = 1.0, 0.0, math.inf
+    share, least, passing, failing = 1.0, 1.0, 0.0, math.inf
     for _ in range(_ROUNDS + 1):
-        kl, passed = measure(share)
-        passing, failing = (share, failing) if passed else (passing, share)
-        if (passed and kl >= _CLOSE_ENOUGH * target) or failing < _NARROWEST_BRACKET * passing:
+        trial, least = measure(share), min(least, share)
+        if trial.passed:
+            passing = share
+        elif trial.is_clear or passing or trial.kl >= _CLOSE_ENOUGH * target:
+            failing = share
+        if (trial.passed and trial.kl >= _CLOSE_ENOUGH * target) or failing < _NARROWEST_BRACKET * passing:
             break
-        share *= min(_LONGEST_STEP, _AIM * target / kl) if kl else _LONGEST_STEP
-        if not passing < share < _AIM * failing:
-            share = math.sqrt(passing * failing) if passing else failing * _BLIND_STEP
+        share *= min(_LONGEST_STEP, _AIM * target / trial.kl) if trial.kl else _LONGEST_STEP
+        if not passing < share <= _AIM * failing:
+            share = math.sqrt(passing * failing) if passing else min(failing, least) * _BLIND_STEP
         if share < _NEGLIGIBLE_SHARE:
             break
-    return passing
+    return passing or least * _BLIND_STEP
 
 
 def share_after_failure(share: float, kl: float | None, target: float | None, repairs: int) -> float:

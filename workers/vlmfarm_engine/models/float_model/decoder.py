@@ -51,6 +51,10 @@ class Block:
     input_projections: ClassVar[tuple[str, ...]]
     output_projection: ClassVar[str]
 
+    @property
+    def projections(self) -> tuple[str, ...]:
+        return *self.input_projections, self.output_projection
+
     def full_name(self, projection: str) -> str:
         return f"layers.{self.index}.{self.path}.{projection}"
 

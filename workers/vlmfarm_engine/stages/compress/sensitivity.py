@@ -8,11 +8,14 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.nn.functional import kl_div
 
 from vlmfarm_engine.models.float_model.batch import Batch
 from vlmfarm_engine.models.float_model.decoder import FloatDecoder
 from vlmfarm_engine.models.graphs.weights import HEAD
 from vlmfarm_engine.stages.calibrate.sequences import Sequences
+from vlmfarm_engine.stages.compress.plan import Plan
+from vlmfarm_engine.stages.compress.streams import Solution, with_solved
 from vlmfarm_engine.system.scratch import SpillStore
 
 _BATCHES = 6
@@ -51,6 +54,22 @@ def output_sensitivities(sequences: Sequences, scratch: Path) -> dict[str, Tenso
                         hidden = replace(block, observe=watch)(hidden, context)
                     (gradient,) = torch.autograd.grad(hidden, inputs, gradient)
     return dict(totals)
+
+
+def layers_divergence(sequences: Sequences, plan: Plan, solution: Solution) -> float:
+    """The KL that the solved layers really add, without the head, summed over the tokens of `output_sensitivities`."""
+    decoder, total = sequences.model.decoder, 0.0
+    for batch, _ in islice(sequences.batches(), _BATCHES):
+        hidden, context = batch.embeds, decoder.context(batch.layout)
+        for index, layer in enumerate(decoder.layers):
+            for block in layer:
+                hidden = with_solved(block, block.projections, plan, solution)(hidden, context)
+            if index < len(batch.layer_inputs):
+                hidden = hidden + batch.layer_inputs[index]
+        streams = hidden, decoder.run(batch.embeds, batch.layout, batch.layer_inputs)
+        actual, expected = (decoder.logits(stream[batch.layout.predicts]).log_softmax(-1) for stream in streams)
+        total += float(kl_div(actual, expected, reduction="sum", log_target=True))
+    return total
 
 
 def _score_gradient(

@@ -1,5 +1,6 @@
 """Our solver as a `Compressor`: plans a grid for each projection, solves them, and writes the graph."""
 
+import math
 from functools import cached_property
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from vlmfarm_core.manifest import Layer
 from vlmfarm_core.spec import Quantization
 from vlmfarm_engine.models.graphs.compiled import core, save_graph
 from vlmfarm_engine.models.graphs.weights import HEAD
+from vlmfarm_engine.models.matmul import bf16_matmuls
 from vlmfarm_engine.stages.calibrate.effort import effort_of
 from vlmfarm_engine.stages.calibrate.sequences import Sequences
 from vlmfarm_engine.stages.compress.allocation import (
@@ -18,9 +20,12 @@ from vlmfarm_engine.stages.compress.allocation import (
 from vlmfarm_engine.stages.compress.graph import insert_weights
 from vlmfarm_engine.stages.compress.layers import LayerSolver
 from vlmfarm_engine.stages.compress.plan import Plan, backup_grid, first_grid
-from vlmfarm_engine.stages.compress.sensitivity import output_sensitivities
+from vlmfarm_engine.stages.compress.sensitivity import layers_divergence, output_sensitivities
 from vlmfarm_engine.stages.context import JobContext
+from vlmfarm_engine.system.hardware import multiplies_in_bf16
 from vlmfarm_storage.objects import ObjectStore
+
+_LEAST_KL = 1e-9
 
 
 class SolverCompressor:
@@ -49,7 +54,7 @@ class SolverCompressor:
         self._shapes = {
             block.full_name(projection): block.weight(projection).shape
             for block in blocks
-            for projection in (*block.input_projections, block.output_projection)
+            for projection in block.projections
         }
         if recipe.all_layers:
             self._shapes[HEAD] = self._decoder.head.weight.shape
@@ -86,10 +91,16 @@ class SolverCompressor:
     def _costs(self) -> dict[str, ProjectionCost]:
         solution = self._layers.solve(self._first_plan)
         self._on_progress(1.0, "Measuring each layer's sensitivity")
-        sensitivities = output_sensitivities(self._sequences, self._scratch)
+        with bf16_matmuls(multiplies_in_bf16()):
+            sensitivities = output_sensitivities(self._sequences, self._scratch)
+            kl = {name: float(sensitivities[name] @ solution[name].row_losses) / 2 for name in self._shapes}
+            if HEAD in kl:
+                # The estimate holds for the head. Layers add far less, since later ones make up for their errors.
+                layers = kl.keys() - {HEAD}
+                measured = layers_divergence(self._sequences, self._first_plan, solution)
+                factor = max(measured, _LEAST_KL) / max(math.fsum(kl[name] for name in layers), _LEAST_KL)
+                kl.update({name: kl[name] * factor for name in layers})
         return {
-            name: ProjectionCost(
-                (rows, columns), self._first_plan[name], float(sensitivities[name] @ solution[name].row_losses)
-            )
+            name: ProjectionCost((rows, columns), self._first_plan[name], kl[name])
             for name, (rows, columns) in self._shapes.items()
         }

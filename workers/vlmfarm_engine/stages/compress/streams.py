@@ -60,7 +60,7 @@ class ActivationStreams:
     def replay(self, layer: int, plan: Plan, solution: Solution) -> None:
         """Move the streams past a layer that was solved before. They end bit for bit where `solve` left them."""
         for block in self._decoder.layers[layer]:
-            compressed = _with_solved(block, (*block.input_projections, block.output_projection), plan, solution)
+            compressed = with_solved(block, block.projections, plan, solution)
             for index, context in self._contexts():
                 self._store["float", index] = block(self._store["float", index], context)
                 self._store["compressed", index] = compressed(self._store["compressed", index], context)
@@ -93,7 +93,7 @@ class ActivationStreams:
             block.bias(block.output_projection),
             block.source_rows(),
         )
-        self._mix(block, _with_solved(block, block.input_projections, plan, solution))
+        self._mix(block, with_solved(block, block.input_projections, plan, solution))
 
         def tokens(index: int) -> TokenBatch:
             missing = self._store["float", index] - self._store["compressed", index]
@@ -107,7 +107,7 @@ class ActivationStreams:
             name: problem.solve_output_projection(weight, plan[name]),
             source: replace(solution[source], output_scales=output_scales),
         }
-        compressed = _with_solved(block, [block.output_projection], plan, solved)
+        compressed = with_solved(block, [block.output_projection], plan, solved)
         for index in range(len(self._layouts)):
             written = compressed.project(block.output_projection, self._store["mixed", index])
             self._store["compressed", index] = self._store["compressed", index] + written
@@ -150,6 +150,6 @@ class ActivationStreams:
         return enumerate(map(self._decoder.context, self._layouts))
 
 
-def _with_solved(block: Block, projections: Iterable[str], plan: Plan, solution: Mapping[str, Quantized]) -> Block:
+def with_solved(block: Block, projections: Iterable[str], plan: Plan, solution: Mapping[str, Quantized]) -> Block:
     names = {projection: block.full_name(projection) for projection in projections}
     return block.with_weights({short: solution[name].dequantized(plan[name]) for short, name in names.items()})

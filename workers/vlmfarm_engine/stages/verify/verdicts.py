@@ -54,12 +54,6 @@ class Requirements:
         """The most that the smallest bundle may have. With no target it must stay good."""
         return self.max_kl if self.target.is_stated else _KL[0]
 
-    def leave_room(self, quality: Quality) -> bool:
-        """Whether a bundle with these figures is likely to pass on other samples too."""
-        limit, accuracy = self.target.max_accuracy_drop, quality.accuracy
-        keeps_accuracy = accuracy is None or limit is None or accuracy.drop <= limit / 2
-        return self.check(quality).passed and quality.kl <= self.kl_to_spend and keeps_accuracy
-
     def are_decided(self, quality: Quality) -> bool:
         """Whether more samples could hardly change if the bundle passes."""
         best, worst = verdict_range(quality)
