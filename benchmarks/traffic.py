@@ -22,11 +22,11 @@ from vlmfarm_engine.models.families.base.family import open_family
 from vlmfarm_engine.models.float_model.model import FloatModel
 from vlmfarm_engine.models.graphs.compiled import core
 from vlmfarm_engine.models.graphs.files import LANGUAGE_GRAPH
+from vlmfarm_engine.models.runtimes.paged_conversion import converted_decoder
 from vlmfarm_engine.models.runtimes.paged_runner import PagedRunner
 from vlmfarm_engine.samples.sets import read_set
 from vlmfarm_engine.stages.export.stage import ExportRunner, export
 from vlmfarm_engine.stages.fetch.model import resolve_model
-from vlmfarm_engine.stages.paged_attention import converted_decoder
 from vlmfarm_engine.stages.verify.float_answers import FloatAnswers
 from vlmfarm_engine.stages.verify.quality import compare_logits
 from vlmfarm_engine.stages.verify.runaways import without_final_loop

@@ -1,70 +1,49 @@
-"""The models and pictures that `compression.py` runs on."""
+"""The models, samples and recipes that `compression.py` runs."""
 
-import json
-from dataclasses import dataclass, field
-from itertools import islice
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Literal
 
-from vlmfarm_engine.samples.builtin import builtin_samples
+from benchmarks.checkpoints import as_published, at_7b_width, with_one_tile
 
-_EVALUATION_SAMPLES = 32
+RECIPES = {
+    "fast": ("--method", "fast"),
+    "auto": (),
+    "best": ("--method", "best"),
+    "int3": ("--weight-format", "int3"),
+    "all-layers": ("--all-layers",),
+    "smallest": ("--smallest", "--max-accuracy-drop", "0.005"),
+    "peer-awq": ("--awq",),
+    "peer-best": ("--awq", "--scale-estimation", "--gptq"),
+    "autoround": (),
+}
+
+
+def tool_of(recipe: str) -> str:
+    return {"peer": "optimum-cli", "autoround": "AutoRound"}.get(recipe.partition("-")[0], "vlmfarm")
 
 
 @dataclass(frozen=True)
 class Workload:
-    build: list[str]
-    """A yardstick script and its arguments, with {} for the model's folder."""
-    group_size: int
-    methods: list[str]
+    write_checkpoint: Callable[[Path], None]
+    recipes: tuple[str, ...]
+    kind: Literal["pictures", "pages"] = "pictures"
+    group_size: int = 64
     samples: int = 32
-    scored: bool = True
-    drawn: bool = False
-    """Documents, charts and screenshots in place of the photos."""
-    options: tuple[str, ...] = ()
-    """Further flags of ours."""
-    config: dict[str, int] = field(default_factory=dict)
-    """Changes to the model's config.json, for both tools."""
+    is_trained: bool = True
+    """Untrained layers magnify any rounding, so such a model is not scored, and its job accepts a KL of 1."""
 
 
-def _single_tile(name: str) -> list[str]:
-    return ["single_tile.py", f"HuggingFaceTB/{name}", "{}"]
-
-
-def _wide(layers: int) -> list[str]:
-    return ["build_llava.py", "wide", "{}", str(layers)]
-
-
-# Untrained layers magnify any rounding, so these models would be repaired as poor.
-_UNTRAINED = ("--max-kl", "1")
-_TALKING = ["build_llava.py", "talking", "{}"]
+_SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 WORKLOADS = {
-    "smolvlm": Workload(_single_tile("SmolVLM-256M-Instruct"), 64, ["auto", "peer-best", "fast", "peer-awq", "best"]),
-    "smolvlm2": Workload(_single_tile("SmolVLM2-256M-Video-Instruct"), 64, ["auto", "peer-best"], drawn=True),
-    # Its config claims 576 image tokens where it has 16, and the peer then stops with an AttributeError.
-    "talking": Workload(_TALKING, 64, ["auto", "peer-best"], config={"image_seq_length": 16}),
-    "wide": Workload(_wide(1), 128, ["auto", "peer-best"], scored=False, options=_UNTRAINED),
-    **{
-        f"wide-{layers}": Workload(_wide(layers), 128, ["auto"], 8, scored=False, options=_UNTRAINED)
-        for layers in (1, 2, 4, 32)
-    },
-    **{f"samples-{count}": Workload(_TALKING, 64, ["auto"], count, scored=False, drawn=True) for count in (32, 320)},
+    "docling": Workload(
+        partial(as_published, "ibm-granite/granite-docling-258M"), ("auto", "peer-best", "smallest"), "pages"
+    ),
+    "smolvlm": Workload(partial(as_published, _SMOLVLM), ("auto", "peer-best")),
+    "one-tile": Workload(partial(with_one_tile, _SMOLVLM), ("auto", "peer-best", "fast", "best")),
+    "one-tile-320": Workload(partial(with_one_tile, _SMOLVLM), ("auto",), samples=320),
+    "wide": Workload(partial(at_7b_width, 1), ("auto", "peer-best"), group_size=128, is_trained=False),
+    "7b": Workload(partial(at_7b_width, 32), ("auto",), group_size=128, samples=8, is_trained=False),
 }
-
-
-def write_drawings(folder: Path, calibration_samples: int | None) -> None:
-    """A sample folder for calibration, or without a count one for evaluation. The two share no topic."""
-    samples = builtin_samples("calibration" if calibration_samples else "verification")
-    drawings = (sample for sample in samples if sample.pictures and sample.pictures[0].kind != "photo")
-    folder.mkdir(parents=True)
-    with (folder / "metadata.jsonl").open("w", encoding="utf-8") as rows:
-        for index, sample in enumerate(islice(drawings, calibration_samples or _EVALUATION_SAMPLES)):
-            sample.pictures[0].open().save(folder / f"{index}.png")
-            print(json.dumps({"file_name": f"{index}.png", "question": sample.question}), file=rows)
-
-
-def first_rows(samples: Path, table: Path, count: int) -> Path:
-    """A table of a folder's first rows. The peer calibrates on those, and we would choose from across a larger set."""
-    rows = map(json.loads, islice((samples / "metadata.jsonl").read_text(encoding="utf-8").splitlines(), count))
-    named = (row | {"file_name": str(samples.absolute() / row["file_name"])} for row in rows)
-    table.write_text("".join(json.dumps(row) + "\n" for row in named), encoding="utf-8")
-    return table

@@ -10,6 +10,8 @@ from vlmfarm_core.spec import Strict
 PART_BYTES = 64 * 2**20
 MAX_CHECKPOINT_BYTES = 50 * 2**30
 """The list of a larger one would not fit in a JSON body."""
+LICENCE_PREFIXES = ("license", "licence", "notice", "copying", "use_policy")
+"""Files whose names start like this, in any case, go with the weights."""
 SHA256_PATTERN = r"^[0-9a-f]{64}$"
 
 

@@ -9,7 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vlmfarm.client.connection import Connection
-from vlmfarm_core.checkpoints import MAX_CHECKPOINT_BYTES, PART_BYTES, CheckpointFile, CheckpointListing
+from vlmfarm_core.checkpoints import (
+    LICENCE_PREFIXES,
+    MAX_CHECKPOINT_BYTES,
+    PART_BYTES,
+    CheckpointFile,
+    CheckpointListing,
+)
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_storage.sources.fine_tunes import ADAPTER_CONFIG, adapter_weights, has_base_weights, is_adapter, named_base
 from vlmfarm_storage.sources.folder import FolderSource
@@ -69,7 +75,7 @@ def local_base(folder: Path) -> Path | None:
 def _needed_files(source: FolderSource) -> list[str]:
     """No optimizer state, second set of weights, code or stray file leaves this machine."""
     wanted = re.compile(
-        rf"{LOADED_FILE.pattern}|README\.md|.*\.index\.json|.*\.xml|(?i:licen[cs]e|notice|copying|use_policy)[\w.-]*"
+        rf"{LOADED_FILE.pattern}|README\.md|.*\.index\.json|.*\.xml|(?i:{'|'.join(LICENCE_PREFIXES)})[\w.-]*"
     )
     files = model_files(source, source.read) if has_base_weights(source) else None
     small = files.configs if files else small_files(source)

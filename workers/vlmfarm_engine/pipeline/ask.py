@@ -93,7 +93,6 @@ def _settled_text(family: Family, tokens: list[int]) -> str:
 def _read_history(history: Path | Sequence[Mapping[str, Any]]) -> list[Turn]:
     if not history:
         return []
-    row, folder = Row("The history", {"messages": history}), Path()
     if isinstance(history, Path):
         if not history.is_file():
             raise VlmfarmError(ErrorCode.INVALID_REQUEST, f"The history {history} is not a file.")
@@ -101,7 +100,7 @@ def _read_history(history: Path | Sequence[Mapping[str, Any]]) -> list[Turn]:
         is_one_row = len(rows) == 1 and not rows[0].cells.keys().isdisjoint(QUESTION_COLUMNS)
         row = rows[0] if is_one_row else Row(history.name, {"messages": [one.cells for one in rows]})
     else:
-        row.cells["messages"] = list(map(dict, history))
+        row, folder = Row("The history", {"messages": list(map(dict, history))}), Path()
 
     def opened(part: str | PictureCell) -> str | Picture:
         if isinstance(part, str):

@@ -13,8 +13,10 @@ from typing import get_args
 from vlmfarm_core.manifest import StageTimings
 from vlmfarm_core.progress import Stage
 from vlmfarm_core.spec import Quantization
+from vlmfarm_engine.models.batching import KV_CACHE_BYTES
 from vlmfarm_engine.pipeline.model_sizes import ModelSizes
 from vlmfarm_engine.stages.calibrate.effort import PROMPT_TOKENS_A_SAMPLE, effort_of
+from vlmfarm_engine.stages.export.stage import MOST_FLOAT_BYTES
 from vlmfarm_engine.stages.verify.budget import LONG_TOKENS, CheckBudget
 from vlmfarm_engine.system.hardware import Cpu
 
@@ -72,9 +74,14 @@ class CostModel:
 
     @property
     def memory(self) -> int:
-        """Bytes. The solver holds one layer and its Hessians. The checks hold the whole model, at worst in int8."""
+        """Bytes. The solver holds one layer and its Hessians. The checks hold the whole model, at worst in int8.
+
+        A small model also runs in float in OpenVINO. Either way, a batch of answers has its KV cache, in 8 bits.
+        """
         sizes = self.sizes
-        peak = max(6 * (sizes.layer_weights + self._hessian_entries), 1.1 * sizes.parameters)
+        served = max(1.1 * sizes.parameters, sizes.stored_bytes if sizes.stored_bytes <= MOST_FLOAT_BYTES else 0)
+        served += min(KV_CACHE_BYTES, sizes.cached_values * effort_of(self.recipe).answers * self._calibration_tokens)
+        peak = max(6 * (sizes.layer_weights + self._hessian_entries), served)
         nncf = 2.5 * sizes.parameters if self.recipe.method == "nncf" else 0
         return int(_LIBRARIES_MEMORY + 2 * sizes.head_weights + peak + nncf)
 
@@ -85,6 +92,8 @@ class CostModel:
         export = max(sizes.stored_bytes, 2 * sizes.parameters)
         # The compressed model is there three times over: as saved layers, in the cache and in the bundle.
         compressed = 2 * sizes.parameters
+        if export > MOST_FLOAT_BYTES:  # The int8 copy that answers, and the float model's KV cache.
+            compressed += sizes.parameters + KV_CACHE_BYTES
         # In float32: the embeddings, the solver's two streams, and the inputs of the widest projection.
         activations = 4 * self._calibration_tokens * min(3 * sizes.width + sizes.mlp_width, 2**16)
         return sizes.stored_bytes + export + compressed + 4 * self._hessian_entries + activations

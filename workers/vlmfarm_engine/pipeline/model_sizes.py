@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from vlmfarm_engine.models.families import find_spec
-from vlmfarm_engine.models.families.base.spec import PictureSize, RawConfig, one_view, size_setting
+from vlmfarm_engine.models.families.base.spec import PictureSize, RawConfig, one_view, size_setting, text_settings
 
 # Configs leave out what equals the library's defaults, which are Llama-7B's.
 _DEFAULT_SIZES = {"hidden_size": 4096, "intermediate_size": 11008, "vocab_size": 32000, "num_hidden_layers": 32}
@@ -24,11 +24,13 @@ class ModelSizes:
     """Of all decoder layers."""
     head_weights: int
     vision_weights: int
+    cached_values: int
+    """What one token adds to the KV cache."""
     picture: PictureSize
 
     @classmethod
     def of(cls, config: RawConfig, stored_bytes: int) -> Self:
-        text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+        text = text_settings(config)
         width, mlp, vocabulary, depth = (size_setting(text, name, default) for name, default in _DEFAULT_SIZES.items())
         heads = size_setting(text, "num_attention_heads", 32)
         head_size, key_heads = (
@@ -41,4 +43,15 @@ class ModelSizes:
         tables = 1 if config.get("tie_word_embeddings") else 2
         vision = max(0, parameters - decoder - tables * head)
         picture = spec.usual_picture(config) if (spec := find_spec(config)) else one_view(config)
-        return cls(width, mlp, stored_bytes, parameters, layer, decoder, head, vision, picture)
+        return cls(
+            width,
+            mlp,
+            stored_bytes,
+            parameters,
+            layer,
+            decoder,
+            head,
+            vision,
+            2 * depth * key_heads * head_size,
+            picture,
+        )

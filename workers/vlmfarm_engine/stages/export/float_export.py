@@ -10,6 +10,7 @@ from typing import Any
 import openvino as ov
 from openvino_tokenizers import convert_tokenizer
 
+from vlmfarm_core.checkpoints import LICENCE_PREFIXES
 from vlmfarm_core.errors import ErrorCode
 from vlmfarm_engine.compat.openvino import temporary_files_in
 from vlmfarm_engine.compat.transformers import save_tokenizer
@@ -24,8 +25,6 @@ from vlmfarm_engine.models.graphs.files import (
 )
 from vlmfarm_engine.system.errors import wrap_errors
 from vlmfarm_engine.system.own_process import frozen_heap
-
-LICENCE_PREFIXES = ("license", "licence", "notice", "copying", "use_policy")
 
 
 def export_float(folder: Path, out_dir: Path) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_engine.models.batching import split_by_total
 from vlmfarm_engine.models.families.base.family import Family
+from vlmfarm_engine.models.families.base.spec import text_settings
 from vlmfarm_engine.models.families.base.weights import read_tensors, with_tied
 from vlmfarm_engine.stages.fetch.lora import Change, plan_changes
 
@@ -64,7 +65,6 @@ def write_merged(
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
     whole = family.configs.read_json("config.json")
-    text = whole["text_config"] if isinstance(whole.get("text_config"), dict) else whole
-    text.update(settings)
+    text_settings(whole).update(settings)
     whole.update({key: value for key, value in settings.items() if key in whole or key == "tie_word_embeddings"})
     (folder / "config.json").write_text(json.dumps(whole, indent=2))

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +59,10 @@ class ResolvedModel:
 
     def configs(self) -> Path:
         """A folder with everything but the weights."""
+        return self._configs_folder
 
+    @cached_property
+    def _configs_folder(self) -> Path:
         def collect(folder: Path) -> None:
             with ThreadPoolExecutor(_THREADS) as pool:
                 list(pool.map(partial(self._copy_config, folder), self._configs))

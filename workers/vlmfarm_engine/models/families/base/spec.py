@@ -24,6 +24,11 @@ class PictureSize(NamedTuple):
     """For the language model."""
 
 
+def text_settings(config: RawConfig) -> RawConfig:
+    """The language model's part, which in older layouts is the whole config."""
+    return text if isinstance(text := config.get("text_config"), dict) else config
+
+
 def size_setting(config: object, name: str, default: int) -> int:
     """The default stands in for anything that is not a plausible size."""
     size = config.get(name) if isinstance(config, dict) else None
