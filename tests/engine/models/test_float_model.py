@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -7,8 +9,8 @@ from tests.support.inputs import builtin_checks
 from vlmfarm_engine.models import attention, generation
 from vlmfarm_engine.models.batching import split_by_total
 from vlmfarm_engine.models.families.base.family import open_family
+from vlmfarm_engine.models.float_model import answering
 from vlmfarm_engine.models.float_model.model import FloatModel
-from vlmfarm_engine.models.float_model.stepper import TorchStepper
 from vlmfarm_engine.models.generation import generate
 from vlmfarm_engine.models.graphs.compiled import EXACT
 from vlmfarm_engine.models.runtimes.paged_conversion import converted_decoder
@@ -55,19 +57,30 @@ def test_batched_answers_are_the_greedy_ones(model, prompts):
             torch.testing.assert_close(logits, greedy(model, prompt, tokens), atol=1e-3, rtol=0)
 
 
-def test_a_right_draft_saves_the_decoding(name, model, prompts, monkeypatch):
-    expected = model.answer(prompts, 14)
-    monkeypatch.setattr(model, "open_drafter", lambda: exported_stepper(model, name))
-    monkeypatch.setattr(TorchStepper, "prefill", lambda *_: pytest.fail("PyTorch decoded"))
-    assert model.answer(prompts, 13) == [answer[:13] for answer in expected]
+def drafted_answers(model, prompts, drafter, monkeypatch, tmp_path):
+    """Also gives the number of PyTorch's passes."""
+    passes = []
+    monkeypatch.setattr(model.decoder, "run", lambda *given, run=model.decoder.run: passes.append(1) or run(*given))
+    monkeypatch.setattr(answering, "_TIE_NATS", 1e-6)
+    answers = answering.greedy_answers(model.decoder, prompts, 60, drafter, tmp_path)
+    return [answer.tokens.tolist() for answer in answers], len(passes) - len(prompts)
 
 
-def test_a_wrong_draft_never_becomes_the_float_models_answer(name, model, prompts, monkeypatch):
-    expected = model.answer(prompts, 16)
-    drafter = exported_stepper(model, name)
-    monkeypatch.setattr(drafter, "step", lambda *given, real=drafter.step: -real(*given))
-    monkeypatch.setattr(model, "open_drafter", lambda: drafter)
-    assert model.answer(prompts, 15) == [answer[:15] for answer in expected]
+@pytest.mark.parametrize(("wrong_every", "most_passes"), [(1000, 3), (9, 20), (1, 59)])
+def test_drafts_save_passes_and_never_change_an_answer(
+    name, model, prompts, monkeypatch, tmp_path, wrong_every, most_passes
+):
+    expected, drafter, steps = model.answer(prompts, 60), exported_stepper(model, name), itertools.count(1)
+    assert max(map(len, expected)) == 60
+
+    def step(*given, real=drafter.step):
+        return real(*given) * (1 if next(steps) % wrong_every else -1)
+
+    monkeypatch.setattr(drafter, "step", step)
+    answers, passes = drafted_answers(model, prompts, drafter, monkeypatch, tmp_path)
+
+    assert answers == expected
+    assert passes <= most_passes
 
 
 def test_answers_that_share_a_prompt_do_not_see_each_other(name, model, prompts):
@@ -89,28 +102,32 @@ def test_answers_that_end_early_leave_the_others_as_they_were(name, model, promp
     monkeypatch.setattr(generation, "KV_CACHE_BYTES", cache_bytes)
 
     assert len(set(stops)) > 1
-    assert generate(TorchStepper(model.decoder, tmp_path), prompts, limits, ends) == expected
+    monkeypatch.setattr(model.decoder, "end_tokens", frozenset(ends))
+    for drafter in (None, exported_stepper(model, name)):
+        own = answering.greedy_answers(model.decoder, prompts, 40, drafter, tmp_path)
+        assert [answer.tokens.tolist()[:limit] for answer, limit in zip(own, limits, strict=True)] == expected
     twice = generate(exported_stepper(model, name), prompts, limits, ends, count=2)
     assert twice[::2] == twice[1::2] == expected
 
 
 def test_the_scratch_files_of_a_batch_are_bounded_in_bytes(model, prompts, monkeypatch, tmp_path):
-    stepper, sizes = TorchStepper(model.decoder, tmp_path), []
-    limit = 2 * (len(prompts[0]) + 4) * stepper.token_bytes
-    monkeypatch.setattr(generation, "KV_CACHE_BYTES", limit)
+    sizes = []
 
-    def prefill(*given, real=stepper.prefill):
-        logits = real(*given)
-        sizes.append(sum(sequence.cache.nbytes for sequence in stepper._sequences))
-        return logits
+    def answer(decoder, sequences, *rest, real=answering._answer):
+        sizes.append(sum(sequence.cache.nbytes for sequence in sequences))
+        real(decoder, sequences, *rest)
 
-    monkeypatch.setattr(stepper, "prefill", prefill)
-    generate(stepper, prompts[:1] * 5, [4] * 5, ())
-    assert sizes == [limit, limit, limit // 2]
+    monkeypatch.setattr(answering, "_answer", answer)
+    answering.greedy_answers(model.decoder, prompts[:1], 4, None, tmp_path)
+    monkeypatch.setattr(answering, "KV_CACHE_BYTES", 2.5 * (one := sizes.pop()))
+    answering.greedy_answers(model.decoder, prompts[:1] * 5, 4, None, tmp_path)
+    assert sizes == [2 * one, 2 * one, one]
 
 
 @pytest.mark.parametrize("intel", [False, True])
-@pytest.mark.parametrize(("queries", "keys", "is_causal"), [(700, 700, True), (90, 500, True), (1100, 1100, False)])
+@pytest.mark.parametrize(
+    ("queries", "keys", "is_causal"), [(1, 400, True), (700, 700, True), (90, 500, True), (1100, 1100, False)]
+)
 def test_attention_is_the_same_in_either_library(monkeypatch, intel, queries, keys, is_causal):
     monkeypatch.setattr(attention, "is_intel", lambda: intel)
     torch.manual_seed(0)

@@ -79,7 +79,7 @@ def test_a_second_recipe_repeats_no_export_embedding_or_answer(folder, first, mo
         monkeypatch,
         (ExportRunner, "call"),
         (LlavaTorchModel, "image_features"),
-        (float_model, "generate"),
+        (float_model, "greedy_answers"),
         (sequences, "generate"),
     )
     _, manifest = run_job(folder, checkpoint("llava"), group_size=-1)

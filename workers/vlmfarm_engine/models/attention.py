@@ -11,13 +11,16 @@ from torch.overrides import TorchFunctionMode
 from vlmfarm_engine.compat.torch import onednn_linear
 from vlmfarm_engine.system.hardware import is_intel
 
-_LONG, _BLOCK_SCORES = 384, 2**20
+_MANY, _LONG, _BLOCK_SCORES = 64, 384, 2**20
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, is_causal: bool) -> Tensor:
     """Takes and gives [1, heads, tokens, head size]. Under `is_causal`, the queries are those of the last tokens."""
     queries, keys = query.shape[2], key.shape[2]
-    if keys >= _LONG and not (is_intel() or query.requires_grad):
+    if queries == 1:  # Heads that share keys go in as further queries, so that the keys are read once.
+        shared = query.reshape(1, key.shape[1], -1, query.shape[3])
+        return scaled_dot_product_attention(shared, key, value, scale=scale).reshape(query.shape)
+    if queries >= _MANY and keys >= _LONG and not (is_intel() or query.requires_grad):
         grouped = (query[0] * scale).unflatten(0, (key.shape[1], -1))
         return torch.cat([_in_blocks(*head, is_causal) for head in zip(grouped, key[0], value[0], strict=True)])[None]
     mask = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries) if is_causal and queries < keys else None

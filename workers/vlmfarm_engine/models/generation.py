@@ -23,6 +23,9 @@ class Stepper(Protocol):
     def step(self, rows: list[int], tokens: list[int]) -> Tensor:
         """Adds a token to each of these answers. Gives the logits [rows, vocabulary] that follow."""
 
+    def rewind(self, row: int, tokens: int) -> None:
+        """Takes back an answer's last tokens."""
+
 
 def generate(
     stepper: Stepper,

@@ -17,9 +17,10 @@ def open_reference(family: Family, is_export: bool, model_digest: str, cache: Ca
     return GraphModel(family, EXACT) if is_export else FloatModel(family, model_digest, cache, scratch)
 
 
-def draft_answers_in(float_export: Path, reference: RunnableModel, family: Family) -> None:
-    """Lets OpenVINO propose the float model's answers, which PyTorch then only has to confirm."""
+def draft_answers_in(graph_dir: Path, is_float: bool, reference: RunnableModel, family: Family) -> None:
+    """Lets the language graph in `graph_dir` draft the float model's answers, which PyTorch then confirms."""
     if isinstance(reference, FloatModel):
-        settings = thread_settings() | EXACT | {"KV_CACHE_PRECISION": "f16"}
+        # Without the runtime's own rounding, a float graph's drafts are nearly always right to their end.
+        settings = thread_settings() | (EXACT | {"KV_CACHE_PRECISION": "f16"} if is_float else {})
         look_up = reference.decoder.look_up
-        reference.open_drafter = lambda: PagedStepper(converted_decoder(family, settings, float_export), look_up)
+        reference.open_drafter = lambda: PagedStepper(converted_decoder(family, settings, graph_dir), look_up)

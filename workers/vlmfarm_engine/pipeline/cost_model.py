@@ -14,9 +14,9 @@ from vlmfarm_core.manifest import StageTimings
 from vlmfarm_core.progress import Stage
 from vlmfarm_core.spec import Quantization
 from vlmfarm_engine.models.batching import KV_CACHE_BYTES
+from vlmfarm_engine.models.graphs.files import MOST_FLOAT_BYTES
 from vlmfarm_engine.pipeline.model_sizes import ModelSizes
 from vlmfarm_engine.stages.calibrate.effort import PROMPT_TOKENS_A_SAMPLE, effort_of
-from vlmfarm_engine.stages.export.stage import MOST_FLOAT_BYTES
 from vlmfarm_engine.stages.verify.budget import LONG_TOKENS, CheckBudget
 from vlmfarm_engine.system.hardware import Cpu
 

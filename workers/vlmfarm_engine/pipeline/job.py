@@ -43,8 +43,8 @@ def build_bundle(
         head_start.shutdown(wait=False, cancel_futures=True)
         tracker.enter("calibrate", f"Calibrating on {len(chosen.samples)} samples")
         calibration = calibrate(reference, family, exported, chosen, recipe, costs.pictures_share, context)
-    if exported.fits_in_memory:
-        draft_answers_in(exported.float_dir, reference, family)
+    if exported.drafting_dir:
+        draft_answers_in(exported.drafting_dir, exported.drafting_dir == exported.float_dir, reference, family)
 
     tracker.enter("compress", "Compressing the language model")
     compressor = choose_compressor(recipe, plan.spec.quality.smallest, family, calibration, plan.progress_url, context)

@@ -61,8 +61,10 @@ def _round_for_smallest(
         layers = compress_to(error_share)
         if (plan := str(list(map(_grid, layers)))) not in trials:
             trial = trials[plan] = _trial(found, requirements) if (found := measure()) else Trial(0, passed=False)
-            outcome = "Good enough" if trial.passed else "Not good enough"
-            progress.advance(1, f"{outcome}, at a KL of {trial.kl:.3g}: {_census(layers, by_group=False)}")
+            outcome = (
+                f"{'Good' if trial.passed else 'Not good'} enough, at a KL of {trial.kl:.3g}" if found else "Broken"
+            )
+            progress.advance(1, f"{outcome}: {_census(layers, by_group=False)}")
         return trials[plan]
 
     return Round(share_for_smallest(try_share, requirements.kl_to_spend))

@@ -63,7 +63,7 @@ def test_smallest_is_refused_for_an_export(tmp_path):
     )
 
 
-def test_a_model_too_large_to_run_in_float_is_answered_in_int8_and_checked_in_pytorch(folder, monkeypatch, tmp_path):
+def test_a_model_too_large_to_run_in_float_decodes_from_an_int8_copy(folder, monkeypatch, tmp_path):
     _, usual = run_job(folder, checkpoint(FAMILY), method="fast", quality=ANY_KL)
     monkeypatch.setattr(export_stage, "MOST_FLOAT_BYTES", 0)
 

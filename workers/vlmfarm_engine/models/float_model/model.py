@@ -2,32 +2,23 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from vlmfarm_engine.models.attention import FastAttention
 from vlmfarm_engine.models.batching import split_by_total
 from vlmfarm_engine.models.families.base.family import Family
+from vlmfarm_engine.models.float_model.answering import Answer, greedy_answers
 from vlmfarm_engine.models.float_model.batch import Batch, pack_sequences
 from vlmfarm_engine.models.float_model.decoder import BATCH_TOKENS, FloatDecoder
 from vlmfarm_engine.models.float_model.float32 import compute_in_float32, refuse_non_finite
-from vlmfarm_engine.models.float_model.stepper import TorchStepper
-from vlmfarm_engine.models.generation import Stepper, generate
+from vlmfarm_engine.models.generation import Stepper
 from vlmfarm_engine.models.prompt import Prompt, cached_prompt
 from vlmfarm_engine.samples.sample import Sample, samples_digest
 from vlmfarm_engine.system.cache import Cache, content_key
+from vlmfarm_engine.system.own_process import release_freed_memory
 from vlmfarm_engine.system.versions import code_version
-
-_TIE_NATS = 0.02
-
-
-class _Answer(NamedTuple):
-    tokens: Tensor
-    states: Tensor
-    """[tokens, hidden]: the residual stream that predicts each."""
 
 
 class FloatModel:
@@ -39,12 +30,12 @@ class FloatModel:
         """Names the weights and the code that runs them."""
         self.context_length = family.configs.context_length
         self.open_drafter: Callable[[], Stepper] | None = None
-        """A faster runtime for the same weights. Its answers count only if this model would have given them too."""
+        """A faster runtime of the same model. Its tokens count only if this model would have chosen them too."""
         self._model = family.load_torch_model()
         refuse_non_finite(self._model.module)
         compute_in_float32(self._model.module)
         self.decoder = FloatDecoder(self._model, family.prompter.end_tokens)
-        self._answered: dict[str, _Answer] = {}
+        self._answered: dict[str, Answer] = {}
 
     def embed(self, sample: Sample) -> Prompt:
         key = content_key(self.key, samples_digest([sample]))
@@ -53,19 +44,18 @@ class FloatModel:
 
     def release(self) -> None:
         """Its weights are mapped from their files, so the kernel frees them as it needs."""
+        release_freed_memory()
 
     def answer(self, prompts: Sequence[Prompt], max_tokens: int) -> list[list[int]]:
         def build(folder: Path) -> None:
-            answers = self._confirmed_drafts(prompts, max_tokens)
-            rest = [index for index in range(len(prompts)) if index not in answers]
-            answers.update(zip(rest, self._decoded([prompts[index] for index in rest], max_tokens), strict=True))
-            for index, answer in answers.items():
+            drafter = self.open_drafter() if self.open_drafter else None
+            for index, answer in enumerate(greedy_answers(self.decoder, prompts, max_tokens, drafter, self._scratch)):
                 save_file(answer._asdict(), folder / f"{index}.safetensors")
 
         digests = [prompt.digest() for prompt in prompts]
         folder = self._cache.entry("answers", content_key(self.key, digests, max_tokens), build)
         for index, digest in enumerate(digests):
-            self._answered[digest] = _Answer(**load_file(folder / f"{index}.safetensors"))
+            self._answered[digest] = Answer(**load_file(folder / f"{index}.safetensors"))
         return [self._answered[digest].tokens.tolist() for digest in digests]
 
     def logits(self, prompts: Sequence[Prompt], answers: Sequence[Sequence[int]]) -> list[Tensor]:
@@ -86,23 +76,3 @@ class FloatModel:
             return own.states[: len(tokens)]
         (batch,) = self.batches([prompt], [[tokens]])
         return self.decoder.run(batch.embeds, batch.layout, batch.layer_inputs)[batch.layout.predicts]
-
-    def _confirmed_drafts(self, prompts: Sequence[Prompt], max_tokens: int) -> dict[int, _Answer]:
-        """By their prompt's index. One pass over a whole draft costs far less than a pass for each token."""
-        if self.open_drafter is None:
-            return {}
-        drafts = generate(self.open_drafter(), prompts, [max_tokens] * len(prompts), self.decoder.end_tokens)
-        confirmed = {}
-        for index, (prompt, draft) in enumerate(zip(prompts, drafts, strict=True)):
-            answer = _Answer(torch.tensor(draft), self._states(prompt, draft))
-            logits = self.decoder.logits(answer.states)
-            if (logits.amax(1) - logits.gather(1, answer.tokens[:, None])[:, 0]).max() <= _TIE_NATS:
-                confirmed[index] = answer
-        return confirmed
-
-    def _decoded(self, prompts: Sequence[Prompt], max_tokens: int) -> list[_Answer]:
-        stepper = TorchStepper(self.decoder, self._scratch)
-        answers = generate(stepper, prompts, [max_tokens] * len(prompts), self.decoder.end_tokens)
-        return [
-            _Answer(torch.tensor(own), torch.stack(states)) for own, states in zip(answers, stepper.states, strict=True)
-        ]

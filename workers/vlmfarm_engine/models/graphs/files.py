@@ -11,6 +11,8 @@ from vlmfarm_core.errors import ErrorCode, VlmfarmError
 LANGUAGE_GRAPH = "openvino_language_model.xml"
 TEXT_EMBEDDINGS_GRAPH = "openvino_text_embeddings_model.xml"
 TOKENIZER_GRAPHS = ("openvino_tokenizer.xml", "openvino_detokenizer.xml")
+MOST_FLOAT_BYTES = 3 * 2**30
+"""OpenVINO holds a copy of the weights that it runs, so a larger language graph is never run in float."""
 
 
 @dataclass(frozen=True)

@@ -90,6 +90,9 @@ class PagedDecoder:
         for cache in self._caches:
             cache[self._tables[target]] = cache[self._tables[source]]
 
+    def rewind(self, sequence: int, tokens: int) -> None:
+        self._past[sequence] -= tokens
+
     def feed(self, tokens: Prompt, last: int = 1) -> Tensor:
         return self.feed_batch({0: len(tokens)}, tokens, last)[0]
 
@@ -100,7 +103,7 @@ class PagedDecoder:
         while short := [own for own, length in lengths.items() if len(self._tables[own]) < _blocks(length)]:
             for sequence in short:
                 self._tables[sequence].append(next(self._unused_blocks))
-        tables = [self._tables[sequence] for sequence in batch]
+        tables = [self._tables[sequence][: _blocks(length)] for sequence, length in lengths.items()]
         ends = list(itertools.accumulate(batch.values()))
         layout = {
             "past_lens": [self._past[sequence] for sequence in batch],

@@ -12,7 +12,7 @@ from torch import Tensor
 from vlmfarm_core.files import file_sha256
 from vlmfarm_engine.models.families.base.family import Family
 from vlmfarm_engine.models.generation import generate
-from vlmfarm_engine.models.graphs.files import LANGUAGE_GRAPH, model_graphs
+from vlmfarm_engine.models.graphs.files import LANGUAGE_GRAPH, MOST_FLOAT_BYTES, model_graphs
 from vlmfarm_engine.models.prompt import Prompt, cached_prompt
 from vlmfarm_engine.models.runtimes.decoders import PagedDecoder
 from vlmfarm_engine.models.runtimes.graph_model import GraphModel
@@ -72,6 +72,11 @@ class PagedRunner(GraphModel):
             answers = generate(self._stepper(), prompts, [limit for _, limit in new], end_tokens)
             self._replies.update(zip(new, (Reply.of(answer, end_tokens) for answer in answers), strict=True))
         return Served([self._replies[request] for request in requests])
+
+    def release_if_large(self) -> None:
+        """For a small model, compiling again would cost more than its memory is worth."""
+        if (self.family.folder / LANGUAGE_GRAPH).with_suffix(".bin").stat().st_size > MOST_FLOAT_BYTES / 2:
+            self.release()
 
     def _cached(self, sample: Sample, embed: Callable[[], Prompt]) -> Prompt:
         return cached_prompt(self._cache, content_key(self._key, samples_digest([sample])), embed)

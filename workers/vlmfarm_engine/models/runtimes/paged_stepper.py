@@ -33,6 +33,10 @@ class PagedStepper:
         return torch.cat(logits)
 
     def step(self, rows: list[int], tokens: list[int]) -> Tensor:
-        self._positions += 1
+        self._positions[:, rows] += 1
         added = Prompt(self._embed_tokens(tokens), self._positions[:, rows], torch.zeros(len(rows), dtype=torch.bool))
         return self._decoder.feed_batch(dict.fromkeys(rows, 1), added)[:, 0]
+
+    def rewind(self, row: int, tokens: int) -> None:
+        self._positions[:, row] -= tokens
+        self._decoder.rewind(row, tokens)

@@ -52,10 +52,10 @@ def calibrate(
         context.progress.advance(done, "The float model is answering the samples")
 
     answering(0)
-    assert exported.sampling_dir, "the export stage makes one for our solver"
+    assert exported.drafting_dir, "the export stage makes one for our solver"
     effort = effort_of(recipe)
     sequences = sample_sequences(
-        reference, exported.sampling_dir, family, chosen, prompts, effort, context.cache, answering
+        reference, exported.drafting_dir, family, chosen, prompts, effort, context.cache, answering
     )
     release_freed_memory()
     if notice := _scarcity_notice(sequences):

@@ -8,7 +8,7 @@ from typing import Self
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.spec import Quantization
 from vlmfarm_engine.models.families import check_supported, read_model_config
-from vlmfarm_engine.models.graphs.files import LANGUAGE_GRAPH
+from vlmfarm_engine.models.graphs.files import LANGUAGE_GRAPH, MOST_FLOAT_BYTES
 from vlmfarm_engine.stages.fetch.model import ResolvedModel
 from vlmfarm_engine.system.cache import Cache, content_key
 from vlmfarm_engine.system.child import ChildDiedError, ChildProcess
@@ -18,9 +18,6 @@ from vlmfarm_engine.system.versions import code_version
 _FLOAT_EXPORT = f"{__package__}.float_export"
 _OTHER_GRAPHS = f"{__package__}.other_graphs"
 
-MOST_FLOAT_BYTES = 3 * 2**30
-"""OpenVINO holds a copy of the weights that it runs, so a larger language graph is never run in float."""
-
 
 @dataclass(frozen=True)
 class Export:
@@ -28,12 +25,11 @@ class Export:
     """Every graph in float, with the processor's and the tokenizer's files."""
     other_graphs_dir: Path
     """The graphs other than the language model's, in the precision that the bundle has them in."""
-    sampling_dir: Path | None
-    """Has the language graph that answers for our solver: the float one or, for a large model, one in int8."""
+    drafting_dir: Path | None
+    """Has the language graph that decodes for the float model: the float one or, if that is large, one in int8.
 
-    @property
-    def fits_in_memory(self) -> bool:
-        return self.sampling_dir == self.float_dir
+    A large model that NNCF compresses has none.
+    """
 
 
 class ExportRunner:
@@ -93,7 +89,7 @@ def export(checkpoint: Path, recipe: Quantization, runner: ExportRunner, cache: 
         float_dir = runner.cached or cache.entry("exports", runner.key, trace)
         key = content_key(runner.key, code_version(_OTHER_GRAPHS))
         other_graphs_dir = cache.entry("other_graphs", content_key(key, precision), compress_others)
-        sampling_dir: Path | None = float_dir
+        drafting_dir: Path | None = float_dir
         if (float_dir / LANGUAGE_GRAPH).with_suffix(".bin").stat().st_size > MOST_FLOAT_BYTES:
-            sampling_dir = None if recipe.method == "nncf" else cache.entry("other_graphs", key, compress_language)
-        return Export(float_dir, other_graphs_dir, sampling_dir)
+            drafting_dir = None if recipe.method == "nncf" else cache.entry("other_graphs", key, compress_language)
+        return Export(float_dir, other_graphs_dir, drafting_dir)

@@ -94,10 +94,13 @@ class Gate:
         speed = runner.speed(self.pictured.sample, large)
         return _figures(f"{_PAGED_RUNNER}, {runner.decoder.precision}", self.pictured, speed, bool(large))
 
+    def run_paged(self, runner: PagedRunner) -> Outcome:
+        return self._try(_PAGED_RUNNER, runner.serve, self.cases, self.pictured, [])
+
     def run(self, runner: PagedRunner) -> Iterator[Outcome]:
         """Stops at the first runtime that fails."""
         if not runner.family.served_by_genai:
-            yield self._try(_PAGED_RUNNER, runner.serve, self.cases, self.pictured, [])
+            yield self.run_paged(runner)
             return
         runner.release()
         chosen, large = self.cases, self._large

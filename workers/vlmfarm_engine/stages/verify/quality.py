@@ -82,6 +82,8 @@ class QualityMeter:
         prompt_tokens = 0
         for samples, tokens in self._rounds():
             on_progress(f"Scoring samples {len(scored) + 1} to {len(scored) + len(samples)} as served")
+            if scored:
+                runner.release_if_large()  # The float model is about to answer, with a graph of its own.
             scored += self._score(runner, samples)
             prompt_tokens += tokens
             measurement = self._summarise(scored, runner.decoder.precision)

@@ -50,9 +50,17 @@ def verify(bundle: Path, float_export: Path, baseline: Baseline, context: JobCon
 
 
 def measure_on_tuning_samples(bundle: Path, baseline: Baseline, context: JobContext) -> Measurement | None:
-    """On samples of its own, so that a search leaves those of the checks unseen. None if the bundle does not run."""
+    """On samples of its own, so that a search leaves those of the checks unseen. None if the bundle is broken.
+
+    A model with few bits can still do the user's task and loop on any other, so `smallest` tries the gate first.
+    """
     runner = PagedRunner(open_family(bundle), context.cache, converted_decoder)
     try:
+        if baseline.spec.quality.smallest:
+            gate_samples = [case.sample for case in baseline.gate.cases]
+            baseline.float_answers.prepare([*baseline.tuning_meter.first_round, *gate_samples])
+            if not baseline.gate.run_paged(runner).check.passed:
+                return None
         return baseline.tuning_meter.measure(runner)
     except (ServingError, NotFiniteError):
         return None
