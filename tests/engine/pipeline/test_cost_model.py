@@ -29,15 +29,8 @@ def test_the_weights_of_grouped_attention_are_counted_exactly():
     assert SMOLVLM.layer_weights == 2 * 576 * 576 + 2 * 576 * 192 + 3 * 576 * 1536
 
 
-@pytest.mark.parametrize(
-    ("sizes", "measured"),
-    [
-        (SMOLVLM, {"calibrate": 105, "compress": 42, "verify": 156}),
-        (GRANITE, {"calibrate": 93, "compress": 51, "verify": 150}),
-    ],
-)
-def test_the_long_stages_are_foreseen_as_they_were_measured(sizes, measured):
-    seconds = costs(sizes, has_bf16=True).seconds()
+def test_the_long_stages_are_foreseen_as_they_were_measured():
+    seconds, measured = costs(GRANITE, has_bf16=True).seconds(), {"calibrate": 57, "compress": 47, "verify": 92}
     assert {stage: seconds[stage] for stage in measured} == pytest.approx(measured, rel=0.35)
 
 

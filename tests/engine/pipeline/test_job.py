@@ -129,6 +129,11 @@ def test_no_repair_turns_layers_into_floats(folder):
     assert (error.code, "no backup precision" in error.message) == (ErrorCode.QUALITY_NOT_MET, True)
 
 
+def test_a_dataset_that_the_recipe_does_not_calibrate_on_gets_a_notice(folder):
+    _, manifest = run_job(folder, checkpoint("llava"), weight_format="int8", dataset="contextual")
+    assert any("the dataset does not change its weights" in notice for notice in manifest.notices)
+
+
 def test_a_recipe_that_leaves_every_layer_in_float_is_refused(folder):
     error = refusal(run_job, folder, checkpoint("llava"), backup_precision="none", ratio=1e-4)
     assert "was left in float, so it is not int4" in error.message

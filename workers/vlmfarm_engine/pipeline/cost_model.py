@@ -21,19 +21,19 @@ from vlmfarm_engine.stages.verify.budget import LONG_TOKENS, CheckBudget
 from vlmfarm_engine.system.hardware import Cpu
 
 # Work is counted in floating-point operations. A token costs 2 for each weight that it passes.
-_CORE_OPERATIONS_A_SECOND, _BF16_GAIN = 8e10, 2.2
+_CORE_OPERATIONS_A_SECOND, _BF16_GAIN = 1.5e11, 2.2
 # Of a usual sample. A batch of answers takes as many steps as its longest.
 _QUESTION_TOKENS, _ANSWER_TOKENS, _DECODING_STEPS = 30, 300, 512
 # Built-in samples join every calibration, and half of them have a picture.
 _ANCHORS = 4
 # What the checks read with each of the two models, and the gate's own small photo.
 _CHECKED_PICTURES, _CHECKED_TEXT_TOKENS, _GATE_PATCHES = 5, 7000, 1024
-# The checks are reduced if one pass over their text takes longer than this.
-_REDUCED_CHECK_SECONDS = 330
-# The gate gets a second long prompt if it takes one core no longer than this.
-_SECOND_PROMPT_SECONDS = 1.25
+# The checks are reduced if one pass over their text takes each core more operations than this.
+_REDUCED_CHECK_OPERATIONS = 2.64e13
+# The gate gets a second long prompt if it takes no more operations than this.
+_SECOND_PROMPT_OPERATIONS = 1e11
 # In operations for each weight of the language model.
-_DECODING_STEP, _SOLVING_A_TOKEN, _SOLVING_AN_INPUT, _GRID_SEARCH, _BEAM, _NNCF = 50, 8, 9, 7000, 2800, 240_000
+_DECODING_STEP, _SOLVING_A_TOKEN, _SOLVING_AN_INPUT, _GRID_SEARCH, _BEAM, _NNCF = 50, 14, 16, 12_000, 5000, 450_000
 _LIBRARIES_MEMORY = 2e9
 
 
@@ -66,9 +66,9 @@ class CostModel:
     def check_budget(self) -> CheckBudget:
         """A long prompt has a picture, unless that costs about as much as all its tokens. A tiny model gets both."""
         token = 2 * self.sizes.decoder_weights
-        is_reduced = self._seconds_for(_CHECKED_TEXT_TOKENS * token) > _REDUCED_CHECK_SECONDS
+        is_reduced = _CHECKED_TEXT_TOKENS * token / self.cpu.cores > _REDUCED_CHECK_OPERATIONS
         text, picture = LONG_TOKENS * token, 2 * _GATE_PATCHES * self.sizes.vision_weights
-        if text + picture <= _SECOND_PROMPT_SECONDS * _CORE_OPERATIONS_A_SECOND:
+        if text + picture <= _SECOND_PROMPT_OPERATIONS:
             return CheckBudget(is_reduced, (0, 1))
         return CheckBudget(is_reduced, (1,) if is_reduced or picture < text / 2 else (0,))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_engine.models.families.base.family import Family
 from vlmfarm_engine.models.float_model.batch import Batch
 from vlmfarm_engine.models.float_model.model import FloatModel
@@ -20,6 +21,7 @@ from vlmfarm_engine.samples.sample import samples_digest
 from vlmfarm_engine.stages.calibrate.choice import CalibrationSet
 from vlmfarm_engine.stages.calibrate.effort import Effort
 from vlmfarm_engine.system.cache import Cache, content_key
+from vlmfarm_engine.system.errors import error_tail
 from vlmfarm_engine.system.versions import code_version
 
 _TEMPERATURE = 0.8
@@ -71,7 +73,11 @@ def sample_sequences(
         (folder / _FILE).write_text(json.dumps(drawn))
 
     key = content_key(code_version(__name__), model.key, [prompt.digest() for prompt in prompts], effort.answers)
-    drawn = json.loads((cache.entry("answers", key, draw) / _FILE).read_bytes())
+    try:
+        drawn = json.loads((cache.entry("answers", key, draw) / _FILE).read_bytes())
+    except RuntimeError as error:
+        message = f"OpenVINO cannot run the exported language model: {error_tail(error)}"
+        raise VlmfarmError(ErrorCode.EXPORT_FAILED, message) from error
     starts = range(0, len(drawn), effort.answers)
     answers = [_kept(drawn[start : start + effort.answers], effort.answer_tokens) for start in starts]
     tokens = sum(map(len, prompts)) + sum(len(answer) - 1 for own in answers for answer in own)
