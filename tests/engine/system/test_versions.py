@@ -62,7 +62,7 @@ def append(file, text):
         ("stages/compress/solver/kernels.py", '# A comment\n"""and a docstring."""', set()),
         ("stages/compress/solver/kernels.py", "x = 1", {"layers"}),
         ("stages/calibrate/sequences.py", "x = 1", {"layers"}),
-        ("models/float_model/generation.py", "x = 1", {"answers", "layers"}),
+        ("models/float_model/answering.py", "x = 1", {"answers", "layers"}),
         ("stages/export/float_export.py", "x = 1", {"export"}),
         ("models/chat_template.py", "x = 1", {"export", "answers", "layers"}),
         ("stages/fetch/integrity.py", "x = 1", {"configs"}),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from vlmfarm_core.errors import VlmfarmError
 from vlmfarm_core.manifest import Layer, Repair
-from vlmfarm_engine.pipeline.search import Trial, largest_passing_share, share_after_failure, share_for_smallest
+from vlmfarm_engine.pipeline.search import MixResult, largest_passing_share, share_after_failure, share_for_smallest
 from vlmfarm_engine.stages.compress.stage import Compressor
 from vlmfarm_engine.stages.context import StageProgress
 from vlmfarm_engine.stages.verify.baseline import Baseline
@@ -55,12 +55,12 @@ def _round_for_smallest(
     progress: StageProgress,
 ) -> Round:
     """Searches for the smallest bundle that meets the requirements, with fewer bits than the recipe's or with more."""
-    trials: dict[str, Trial] = {}
+    trials: dict[str, MixResult] = {}
 
-    def try_share(error_share: float) -> Trial:
+    def try_share(error_share: float) -> MixResult:
         layers = compress_to(error_share)
         if (plan := str(list(map(_grid, layers)))) not in trials:
-            trial = trials[plan] = _trial(found, requirements) if (found := measure()) else Trial(0, passed=False)
+            trial = trials[plan] = _trial(found, requirements) if (found := measure()) else MixResult(0, passed=False)
             outcome = (
                 f"{'Good' if trial.passed else 'Not good'} enough, at a KL of {trial.kl:.3g}" if found else "Broken"
             )
@@ -70,15 +70,15 @@ def _round_for_smallest(
     return Round(share_for_smallest(try_share, requirements.kl_to_spend))
 
 
-def _trial(found: Measurement, requirements: Requirements) -> Trial:
+def _trial(found: Measurement, requirements: Requirements) -> MixResult:
     """Only half of the allowed drop in accuracy is spent, so that the bundle is likely to pass on other samples too."""
     quality, limit = found.quality, requirements.target.max_accuracy_drop
     if quality.verdict == "poor" and (found.runaways or not requirements.accepts_poor):
-        return Trial(quality.kl, passed=False)
+        return MixResult(quality.kl, passed=False)
     if limit is None or quality.accuracy is None or quality.kl > requirements.kl_to_spend:
-        return Trial(quality.kl, passed=quality.kl <= requirements.kl_to_spend)
+        return MixResult(quality.kl, passed=quality.kl <= requirements.kl_to_spend)
     drop, error = quality.accuracy.drop, quality.accuracy.drop_error
-    return Trial(quality.kl, passed=drop <= limit / 2, is_clear=drop - error > limit)
+    return MixResult(quality.kl, passed=drop <= limit / 2, is_clear=drop - error > limit)
 
 
 def first_round(

@@ -29,14 +29,14 @@ def largest_passing_share(measure: Callable[[float], float], target: float) -> f
     return passing
 
 
-class Trial(NamedTuple):
+class MixResult(NamedTuple):
     kl: float
     passed: bool
     is_clear: bool = True
     """False for a failure by a drop in accuracy that chance could explain."""
 
 
-def share_for_smallest(measure: Callable[[float], Trial], target: float) -> float:
+def share_for_smallest(measure: Callable[[float], MixResult], target: float) -> float:
     """The largest share that was seen to pass, which may be above 1. If none was, one below all that were tried.
 
     KL is about proportional to the share. Accuracy gives no such hint, so a failure by it halves the bracket. One near

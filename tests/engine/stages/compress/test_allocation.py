@@ -5,7 +5,7 @@ import pytest
 
 from vlmfarm_core.errors import VlmfarmError
 from vlmfarm_core.spec import Quantization
-from vlmfarm_engine.pipeline.search import Trial, largest_passing_share, share_after_failure, share_for_smallest
+from vlmfarm_engine.pipeline.search import MixResult, largest_passing_share, share_after_failure, share_for_smallest
 from vlmfarm_engine.stages.compress.allocation import (
     ProjectionCost,
     plan_for_error_share,
@@ -113,17 +113,17 @@ def test_the_smallest_plan_spends_its_share_of_error_on_fewer_bytes(seed):
 @pytest.mark.parametrize("target", [0.004, 0.03, 0.15])
 def test_the_search_for_the_smallest_goes_down_as_well_as_up(power, target):
     def measure(share):
-        return Trial(kl := 0.01 * share**power, kl <= target)
+        return MixResult(kl := 0.01 * share**power, kl <= target)
 
     assert 0.6 * target <= measure(share_for_smallest(measure, target))[0] <= target
 
 
 @pytest.mark.parametrize("cliff", [0.2, 2, 6, 11])
 def test_the_search_for_the_smallest_stops_short_of_a_fall_in_accuracy(cliff):
-    assert cliff / 2 < share_for_smallest(lambda share: Trial(0.005 * share, share < cliff), 0.15) < cliff
-    assert share_for_smallest(lambda share: Trial(0.005 * share, False), 0.15) < 0.02
+    assert cliff / 2 < share_for_smallest(lambda share: MixResult(0.005 * share, share < cliff), 0.15) < cliff
+    assert share_for_smallest(lambda share: MixResult(0.005 * share, False), 0.15) < 0.02
 
 
 def test_a_failure_that_chance_explains_does_not_end_the_way_down():
-    assert share_for_smallest(lambda share: Trial(0.005 * share, 2 < share < 6, is_clear=share > 6), 0.15) >= 4
-    assert share_for_smallest(lambda share: Trial(0.005 * share, False, is_clear=False), 0.15) < 1
+    assert share_for_smallest(lambda share: MixResult(0.005 * share, 2 < share < 6, is_clear=share > 6), 0.15) >= 4
+    assert share_for_smallest(lambda share: MixResult(0.005 * share, False, is_clear=False), 0.15) < 1

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.spec import Quantization
-from vlmfarm_engine.models.families.base.family import Family
+from vlmfarm_engine.models.families.base.family import Family, open_family
 from vlmfarm_engine.models.float_model.model import FloatModel
 from vlmfarm_engine.models.prompt import Prompt, RunnableModel
 from vlmfarm_engine.models.runtimes.paged_runner import PagedRunner
@@ -43,7 +43,7 @@ def calibrate(
     context: JobContext,
 ) -> CalibrationData:
     """Making the prompts is the first `pictures_share` of this stage."""
-    prompts = _served_prompts(family, exported, chosen.samples, pictures_share, context)
+    prompts = _served_prompts(exported, chosen.samples, pictures_share, context)
     if recipe.method == "nncf" or not isinstance(reference, FloatModel):
         return CalibrationData(chosen, prompts)
 
@@ -64,10 +64,10 @@ def calibrate(
 
 
 def _served_prompts(
-    family: Family, exported: Export, samples: Sequence[Sample], stage_share: float, context: JobContext
+    exported: Export, samples: Sequence[Sample], stage_share: float, context: JobContext
 ) -> list[Prompt]:
-    """Through the vision tower and the token table that the bundle will have."""
-    runner, prompts = PagedRunner(family, context.cache, graphs=exported.other_graphs_dir), []
+    """Through the processor, the vision tower and the token table that the bundle will have."""
+    runner, prompts = PagedRunner(open_family(exported.float_dir), context.cache, graphs=exported.other_graphs_dir), []
     try:
         for sample in samples:
             prompts.append(runner.embed(sample))
