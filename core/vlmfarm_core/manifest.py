@@ -56,6 +56,7 @@ class Accuracy(BaseModel):
     bundle: float
     drop: float = Field(description="The float model's accuracy less the bundle's.")
     drop_error: float = Field(description="Half the width of the 95% interval of `drop`.")
+    lost: float | None = Field(None, description="The drop with nothing offset by samples that the bundle does better on.")
 
     def __str__(self) -> str:
         metric = {"word_error": "word accuracy"}.get(self.metric, self.metric.replace("_", " "))

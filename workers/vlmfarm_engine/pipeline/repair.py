@@ -60,7 +60,7 @@ def _round_for_smallest(
     def try_share(error_share: float) -> MixResult:
         layers = compress_to(error_share)
         if (plan := str(list(map(_grid, layers)))) not in trials:
-            trial = trials[plan] = _trial(found, requirements) if (found := measure()) else MixResult(0, passed=False)
+            trial = trials[plan] = judge_trial(found, requirements) if (found := measure()) else MixResult(0, passed=False)
             outcome = (
                 f"{'Good' if trial.passed else 'Not good'} enough, at a KL of {trial.kl:.3g}" if found else "Broken"
             )
@@ -70,15 +70,18 @@ def _round_for_smallest(
     return Round(share_for_smallest(try_share, requirements.kl_to_spend))
 
 
-def _trial(found: Measurement, requirements: Requirements) -> MixResult:
-    """Only half of the allowed drop in accuracy is spent, so that the bundle is likely to pass on other samples too."""
+def judge_trial(found: Measurement, requirements: Requirements) -> MixResult:
+    """Only half of the allowed drop in accuracy is spent, so that the bundle is likely to pass on other samples too.
+
+    Beating the float model on a sample is luck that other samples will not repeat, so it pays for no loss elsewhere.
+    """
     quality, limit = found.quality, requirements.target.max_accuracy_drop
     if quality.verdict == "poor" and (found.runaways or not requirements.accepts_poor):
         return MixResult(quality.kl, passed=False)
     if limit is None or quality.accuracy is None or quality.kl > requirements.kl_to_spend:
         return MixResult(quality.kl, passed=quality.kl <= requirements.kl_to_spend)
-    drop, error = quality.accuracy.drop, quality.accuracy.drop_error
-    return MixResult(quality.kl, passed=drop <= limit / 2, is_clear=drop - error > limit)
+    drop, error, lost = quality.accuracy.drop, quality.accuracy.drop_error, quality.accuracy.lost or 0
+    return MixResult(quality.kl, passed=drop <= limit / 2 and lost <= limit, is_clear=drop - error > limit)
 
 
 def first_round(

@@ -201,7 +201,7 @@ def test_bf16_products_are_close_enough_to_solve_with():
     rounded_operands = inputs.bfloat16().float() @ weight.bfloat16().float().T
     # A CPU without bf16 instructions ignores the mode.
     assert any(torch.allclose(sums, own, atol=1e-5) for own in (rounded_operands, inputs @ weight.T))
-    torch.testing.assert_close(outputs, rounded_operands, rtol=2**-7, atol=1e-5)  # one rounding, of the finished sum
+    torch.testing.assert_close(outputs, rounded_operands, rtol=2**-8, atol=1e-5)  # one rounding, of the finished sum
     assert not torch.allclose(outputs, linear(inputs, weight))
     assert error(weight, solved, unseen) < 1.1 * error(weight, solve(weight, inputs).dequantized(INT4), unseen)
 

@@ -57,6 +57,7 @@ def measure_accuracy(
         bundle=sum(after) / total,
         drop=drop,
         drop_error=min(error, 1),
+        lost=sum(max(own, 0) for own in lost) / total,
     )
 
 
