@@ -18,6 +18,7 @@ import torch
 import vlmfarm
 from vlmfarm_core.request import EngineRequest
 from vlmfarm_core.settings import load_settings
+from vlmfarm_engine.models.divergence import compare_logits
 from vlmfarm_engine.models.families.base.family import open_family
 from vlmfarm_engine.models.float_model.model import FloatModel
 from vlmfarm_engine.models.graphs.compiled import core
@@ -28,7 +29,6 @@ from vlmfarm_engine.samples.sets import read_set
 from vlmfarm_engine.stages.export.stage import ExportRunner, export
 from vlmfarm_engine.stages.fetch.model import resolve_model
 from vlmfarm_engine.stages.verify.float_answers import FloatAnswers
-from vlmfarm_engine.stages.verify.quality import compare_logits
 from vlmfarm_engine.stages.verify.runaways import without_final_loop
 from vlmfarm_engine.system.cache import Cache
 

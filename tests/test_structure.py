@@ -19,6 +19,9 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PACKAGES = [ROOT / path for path in PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]]
 ENGINE = ROOT / "workers" / "vlmfarm_engine"
 FAMILY_WORDS = {
+    "gemma": "gemma|per_layer_",
+    "internvl": "internvl|ps_version",
+    "mistral3": "mistral ?3|pixtral",
     "hunyuan_vl": "hunyuan|xdrope",
     "llava": "llava|grid_pinpoints",
     "minicpmv": "minicpm|query_num",

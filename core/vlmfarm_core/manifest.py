@@ -56,7 +56,9 @@ class Accuracy(BaseModel):
     bundle: float
     drop: float = Field(description="The float model's accuracy less the bundle's.")
     drop_error: float = Field(description="Half the width of the 95% interval of `drop`.")
-    lost: float | None = Field(None, description="The drop with nothing offset by samples that the bundle does better on.")
+    lost: float | None = Field(
+        None, description="The drop with nothing offset by samples that the bundle does better on."
+    )
 
     def __str__(self) -> str:
         metric = {"word_error": "word accuracy"}.get(self.metric, self.metric.replace("_", " "))
@@ -90,6 +92,9 @@ class Quality(BaseModel):
         return f"{self.samples} samples of {self.dataset}" if self.dataset else f"{self.samples} unseen samples"
 
 
+SolverStep = Literal["channel_scales", "scale_folding", "residual_fit"]
+
+
 class Layer(BaseModel):
     """What really ran on one weight matrix of the language model."""
 
@@ -98,6 +103,7 @@ class Layer(BaseModel):
     group_size: int | None
     method: str
     error: float | None = Field(None, description="Squared output error on the calibration data, over the output's.")
+    skipped: list[SolverStep] = Field([], description="Steps of the solver that the layer's shape does not allow.")
 
 
 class Check(BaseModel):

@@ -20,7 +20,7 @@ from vlmfarm_engine.compat.transformers import (
     save_tokenizer,
     with_attention,
     with_current_names,
-    with_projections,
+    with_forwards,
 )
 
 CONFIG = LlamaConfig(hidden_size=8, num_attention_heads=2)
@@ -31,7 +31,7 @@ def test_a_single_module_takes_the_attention_function_that_its_config_names():
     AttentionInterface.register(
         "sevens", lambda _, query, *__, **___: (torch.full_like(query, 7).transpose(1, 2), None)
     )
-    attention = with_projections(LlamaAttention(with_attention(CONFIG, "sevens"), 0), {"o_proj": lambda mixed: mixed})
+    attention = with_forwards(LlamaAttention(with_attention(CONFIG, "sevens"), 0), {"o_proj": lambda _, mixed: mixed})
 
     assert attention.forward(HIDDEN, NO_ROTATION, None)[0].eq(7).all()
     assert CONFIG._attn_implementation is None
@@ -40,7 +40,7 @@ def test_a_single_module_takes_the_attention_function_that_its_config_names():
 def test_a_copy_of_a_module_calls_our_projections_and_the_original_does_not():
     original, called = LlamaAttention(with_attention(CONFIG, "sdpa"), 0), []
     names = ["q_proj", "k_proj", "v_proj", "o_proj"]
-    copy = with_projections(original, {name: lambda x, name=name: called.append(name) or x for name in names})
+    copy = with_forwards(original, {name: lambda _, x, name=name: called.append(name) or x for name in names})
 
     for attention in (copy, original):
         attention.forward(HIDDEN, NO_ROTATION, None)

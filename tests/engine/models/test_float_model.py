@@ -19,7 +19,7 @@ from vlmfarm_engine.samples.sample import Sample
 from vlmfarm_engine.system.cache import Cache
 
 
-@pytest.fixture(scope="module", params=["llava", "qwen3_vl"])
+@pytest.fixture(scope="module", params=["llava", "qwen3_vl", "qwen3_5_moe", "gemma4"])
 def name(request):
     return request.param
 
@@ -86,9 +86,12 @@ def test_drafts_save_passes_and_never_change_an_answer(
 def test_answers_that_share_a_prompt_do_not_see_each_other(name, model, prompts):
     answers = generate(exported_stepper(model, name), prompts[:1], [10], (), count=3, temperature=1.0)
     assert len(set(map(tuple, answers))) == 3
-    (batch,) = model.batches(prompts[:1], [answers])
-    hidden = model.decoder.run(batch.embeds, batch.layout, batch.layer_inputs)
-    for own, answer in zip(hidden.split(batch.layout.parts[0])[1:], answers, strict=True):
+    states = [
+        own
+        for batch in model.batches(prompts[:1], [answers])
+        for own in model.decoder.run(batch.embeds, batch.layout, batch.layer_inputs).split(batch.layout.parts[0])[1:]
+    ]
+    for own, answer in zip(states, answers, strict=True):
         alone = greedy(model, prompts[0], answer)[1:]
         torch.testing.assert_close(model.decoder.logits(own), alone, atol=1e-3, rtol=0)
 
@@ -114,7 +117,7 @@ def test_the_scratch_files_of_a_batch_are_bounded_in_bytes(model, prompts, monke
     sizes = []
 
     def answer(decoder, sequences, *rest, real=answering._answer):
-        sizes.append(sum(sequence.cache.nbytes for sequence in sequences))
+        sizes.append(sum(part.nbytes for sequence in sequences for layer in sequence.cache for part in layer))
         real(decoder, sequences, *rest)
 
     monkeypatch.setattr(answering, "_answer", answer)

@@ -25,6 +25,7 @@ class Sizes:
     pickled: bool = False
     seed: int = 0
     unlikely_tokens: tuple = ()
+    norms_add_one: bool = False
 
     def text_config(self, vocabulary):
         return {
@@ -45,12 +46,12 @@ def write_json(path, content):
     path.write_text(json.dumps(content, indent=2), encoding="utf-8")
 
 
-def write_model(out_dir, config, sizes, renames=()):
+def write_model(out_dir, config, sizes, renames=(), unused=()):
     """config.json and the weights of a model of transformers. `renames` lead from its names to the checkpoint's."""
     write_json(out_dir / "config.json", config | {"tie_word_embeddings": sizes.tied, "torch_dtype": sizes.dtype})
     with torch.device("meta"):
         model = AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(out_dir))
-    shapes = {}
+    shapes = dict(unused)
     for name, tensor in model.state_dict().items():
         for pattern, replacement in renames:
             name = re.sub(pattern, replacement, name)
@@ -86,13 +87,20 @@ def _save(tensors, path):
 def _draw(name, shape, sizes, generator):
     """Scaled so that logits are peaked and follow the picture, and channels differ in size as a trained model's do."""
     noise = torch.randn(tuple(shape), generator=generator)
+    if name.endswith(("put_min", "put_max")):
+        return torch.tensor(4.0 if name.endswith("max") else -4.0)
+    if name.endswith("A_log"):  # Slow forgetting. With one token's value alone, the norm after it magnifies any error.
+        return noise - 5
+    if name.endswith("scalar"):
+        return torch.full(shape, 0.875)
     if name.endswith("bias"):
         return 0.1 * noise
     if len(shape) == 1:
-        return (0.5 * noise - 0.25).exp() if name.endswith("weight") else noise
+        offset = int(sizes.norms_add_one and bool(re.search(r"language_model.*(?<!attn\.)norm\.weight", name)))
+        return (0.5 * noise - 0.25).exp() - offset if name.endswith("weight") else noise
     if "embed_tokens" in name:
         return noise * (2.5 / sizes.hidden**0.5 if sizes.tied else 0.5)
     if re.search("position_embedding|pos_embed", name):
         return 0.5 * noise
-    gain = 2.5 if "lm_head" in name else 0.5 if "down_proj" in name else 1.0
-    return noise * gain / noise[0].numel() ** 0.5
+    gain = 2.5 if "lm_head" in name else 0.5 if re.search("down_proj|linear_attn.out", name) else 1.0
+    return noise * gain / (shape[-1] if ".experts." in name else noise[0].numel()) ** 0.5

@@ -1,4 +1,6 @@
-"""After Qwen/Qwen2-VL-7B-Instruct and Qwen2.5-VL-7B-Instruct, whose configs are flat, and Qwen3-VL-8B-Instruct."""
+"""After Qwen/Qwen2-VL-7B-Instruct and Qwen2.5-VL-7B-Instruct, whose configs are flat, Qwen3-VL and Qwen3.5."""
+
+from dataclasses import replace
 
 from tests.support.checkpoints.parts import CLIP_MEAN, CLIP_STD, write_json, write_model
 from tests.support.checkpoints.vocabulary import write_byte_level
@@ -39,6 +41,34 @@ def build_2_5(out_dir, sizes):
 
 
 def build_3(out_dir, sizes):
+    head_size = sizes.hidden // sizes.heads
+    sections = [3 * head_size // 16, 5 * head_size // 32, 5 * head_size // 32]
+    rotation = {"rope_scaling": {"mrope_interleaved": True, "mrope_section": sections, "rope_type": "default"}}
+    _build_nested(out_dir, sizes, "qwen3_vl", "Qwen3VL", rotation, deepstack=[0, 1][: sizes.layers])
+
+
+def build_3_5(out_dir, sizes, model_type="qwen3_5", prefix="Qwen3_5", **more):
+    rotation = {"mrope_interleaved": True, "mrope_section": [3, 3, 2], "partial_rotary_factor": 0.5, "rope_theta": 1e6}
+    text = {
+        "layer_types": ["linear_attention"] * (sizes.layers - 1) + ["full_attention"],
+        "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "mtp_num_hidden_layers": 1,
+        "rope_parameters": rotation | {"rope_type": "default"},
+    }
+    sizes = replace(sizes, norms_add_one=True)
+    _build_nested(out_dir, sizes, model_type, prefix, text | more, deepstack=[], unused={"mtp.fc.weight": (8, 8)})
+
+
+def build_3_5_moe(out_dir, sizes):
+    widths = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+    build_3_5(out_dir, sizes, "qwen3_5_moe", "Qwen3_5Moe", num_experts=4, num_experts_per_tok=2, **widths)
+
+
+def _build_nested(out_dir, sizes, model_type, prefix, own_text, deepstack, unused=()):
     images = {
         "size": {"shortest_edge": 4 * 32**2, "longest_edge": 64 * 32**2},
         "patch_size": 16,
@@ -52,17 +82,10 @@ def build_3(out_dir, sizes):
         out_dir / "video_preprocessor_config.json",
         images | {"temporal_patch_size": 2, "merge_size": 2, "video_processor_type": "Qwen3VLVideoProcessor"},
     )
-    head_size = sizes.hidden // sizes.heads
-    sections = [3 * head_size // 16, 5 * head_size // 32, 5 * head_size // 32]
-    text |= {
-        "model_type": "qwen3_vl_text",
-        "attention_bias": False,
-        "head_dim": head_size,
-        "rope_scaling": {"mrope_interleaved": True, "mrope_section": sections, "rope_type": "default"},
-    }
+    text |= {"model_type": f"{model_type}_text", "attention_bias": False, "head_dim": sizes.hidden // sizes.heads}
     vision = {
-        "model_type": "qwen3_vl",
-        "deepstack_visual_indexes": [0, 1][: sizes.layers],
+        "model_type": model_type,
+        "deepstack_visual_indexes": deepstack,
         "hidden_act": "gelu_pytorch_tanh",
         "hidden_size": 64,
         "in_channels": 3,
@@ -71,8 +94,10 @@ def build_3(out_dir, sizes):
         "out_hidden_size": sizes.hidden,
         "patch_size": 16,
     }
-    config = {"architectures": ["Qwen3VLForConditionalGeneration"], "model_type": "qwen3_vl", **markers}
-    write_model(out_dir, config | {"text_config": text, "vision_config": VISION | vision}, sizes)
+    config = {"architectures": [f"{prefix}ForConditionalGeneration"], "model_type": model_type, **markers}
+    write_model(
+        out_dir, config | {"text_config": text | own_text, "vision_config": VISION | vision}, sizes, unused=unused
+    )
 
 
 def _build_flat(out_dir, sizes, model_type, prefix, vision):

@@ -1,4 +1,4 @@
-"""Small but real BPE tokenizers, of the two kinds that the families use."""
+"""Small but real BPE tokenizers, of the kinds that the families use."""
 
 import json
 
@@ -38,16 +38,38 @@ def write_byte_level(out_dir, special_tokens, tokenizer_class, **settings):
     return _write(tokenizer, out_dir, special_tokens, {"tokenizer_class": tokenizer_class, **settings})
 
 
-def write_llama(out_dir, special_tokens, **settings):
-    """As Llama 2 and Mistral have: `▁` for a space, bytes for the unknown, and `<s>` in front."""
+def _with_byte_fallback(first_pieces):
     learner = Tokenizer(models.BPE())
     learner.pre_tokenizer = pre_tokenizers.Metaspace()
     learner.train_from_iterator(CORPUS, trainers.BpeTrainer(vocab_size=180, show_progress=False))
     learnt = json.loads(learner.to_str())["model"]
-    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *learnt["vocab"]]
+    pieces = [*first_pieces, *(f"<0x{byte:02X}>" for byte in range(256)), *learnt["vocab"]]
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
     merges = [tuple(merge) for merge in learnt["merges"]]
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+    return Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+
+
+def write_gemma(out_dir, special_tokens, **settings):
+    """As Llama's, but with no space before the first word."""
+    named = {
+        "pad_token": "<pad>",
+        "eos_token": "<eos>",
+        "bos_token": "<bos>",
+        "unk_token": "<unk>",
+        "mask_token": "<mask>",
+    }
+    tokenizer = _with_byte_fallback(named.values())
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    if settings.get("add_bos_token"):
+        tokenizer.post_processor = processors.TemplateProcessing("<bos> $A", "<bos> $A <bos>:1 $B:1", [("<bos>", 2)])
+    config = {"tokenizer_class": "GemmaTokenizer", **named, **settings}
+    return _write(tokenizer, out_dir, [*named.values(), *special_tokens], config)
+
+
+def write_llama(out_dir, special_tokens, **settings):
+    """As Llama 2 and Mistral have: `▁` for a space, bytes for the unknown, and `<s>` in front."""
+    tokenizer = _with_byte_fallback(["<unk>", "<s>", "</s>"])
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     tokenizer.decoder = decoders.Sequence(
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]

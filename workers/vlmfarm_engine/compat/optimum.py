@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import openvino as ov
-from optimum.exporters.openvino import convert
+from optimum.exporters.openvino import convert, model_patcher
 from torch import nn
 
 from vlmfarm_engine.compat.patching import replaced
@@ -14,19 +14,28 @@ from vlmfarm_engine.compat.patching import replaced
 def export_graph(
     module: nn.Module, export_config: Any, path: Path, stateful: bool, before_saving: Callable[[ov.Model], None]
 ) -> None:
-    """optimum-intel's `export`, with two patches.
+    """optimum-intel's `export`, with patches.
 
     Reason for `save_model`: the exporter has no hook between tracing and saving, and changing a graph afterwards
     would write all its weights twice.
     Reason for `allow_skip_tracing_check`: the check traces twice more, only to compare placeholders. The verify
     stage compares real outputs.
+    Reason for the experts' functions: they read weights that the tracer has copied to float32. Ours trace as they are.
     """
 
     def save(graph: ov.Model, *arguments: Any) -> None:
         before_saving(graph)
         ov.save_model(graph, *arguments)
 
-    with replaced(convert, "save_model", save), replaced(convert, "allow_skip_tracing_check", lambda *_: True):
+    def own_forward(part: nn.Module, *inputs: Any) -> Any:
+        return type(part).forward(part, *inputs)
+
+    with (
+        replaced(convert, "save_model", save),
+        replaced(convert, "allow_skip_tracing_check", lambda *_: True),
+        replaced(model_patcher, "lfm2_moe_experts_forward", own_forward),
+        replaced(model_patcher, "patched_qwen3_5_moe_sparse_moe_block", own_forward),
+    ):
         # With `patch_16bit_model`, weights of any float type go into the graph as stored, and no matmul is computed.
         convert.export(
             module, export_config, path, stateful=stateful, patch_16bit_model=True, library_name="transformers"

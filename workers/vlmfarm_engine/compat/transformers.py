@@ -2,12 +2,16 @@
 
 import copy
 import json
-from collections.abc import Callable, Mapping, Sequence
+import re
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import rename_source_key
 from transformers.models.llava_next.modeling_llava_next import LlavaNextModel
@@ -23,14 +27,42 @@ def with_attention(config: Any, implementation: str) -> Any:
     return config
 
 
-def with_projections(attention: Any, projections: Mapping[str, Callable[[Tensor], Tensor]]) -> Any:
-    """A shallow copy of an attention module that calls these functions in place of `q_proj` and the like.
+def use_attention(modules: Iterable[nn.Module], implementation: str) -> None:
+    """Reason: the public method takes only implementations that make a mask, and we need none."""
+    for module in modules:
+        if config := getattr(module, "config", None):
+            config._attn_implementation = implementation
 
-    Reason: the solver swaps the weights, but only the model's own `forward` knows how to rotate and norm the heads.
+
+def with_forwards(module: nn.Module, forwards: Mapping[str, Callable[..., Any]]) -> Any:
+    """A shallow copy of a module, in which the modules at these paths run these functions. Each is given its module.
+
+    Reason: the solver swaps weights and skips parts, but only a model's own code knows how the parts fit together.
     """
-    attention = copy.copy(attention)
-    vars(attention).update(projections)
-    return attention
+    module, inner = copy.copy(module), defaultdict[str, dict[str, Callable[..., Any]]](dict)
+    for path, forward in forwards.items():
+        child, _, rest = path.partition(".")
+        inner[child][rest] = forward
+    if own := inner.pop("", None):
+        # Weakly, or the copy and the weights that it was given would wait for the garbage collector.
+        vars(module)["forward"] = partial(own[""], weakref.proxy(module))
+    children = {name: with_forwards(module.get_submodule(name), own) for name, own in inner.items()}
+    vars(module)["_modules"] = module._modules | children
+    return module
+
+
+def without_ignored(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Drops what published checkpoints have and transformers skips, such as heads that predict several tokens.
+
+    Reason: only `from_pretrained` reads these lists.
+    """
+    lists = (getattr(module, "_keys_to_ignore_on_load_unexpected", None) or () for module in model.modules())
+    ignored, expected = {pattern for own in lists for pattern in own}, model.state_dict()
+    return {
+        name: tensor
+        for name, tensor in tensors.items()
+        if name in expected or not any(re.search(pattern, name) for pattern in ignored)
+    }
 
 
 def with_current_names(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -1,7 +1,7 @@
 """Attention in float32. PyTorch's kernel calls MKL, so on CPUs where that is slow, long sequences go to oneDNN."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,12 +14,41 @@ from vlmfarm_engine.system.hardware import is_intel
 _MANY, _LONG, _BLOCK_SCORES = 64, 384, 2**20
 
 
+class Visibility(NamedTuple):
+    """Where a decoder layer's attention differs from plain causal attention."""
+
+    window: int | None = None
+    """A token sees this many tokens, itself included."""
+    whole_pictures: bool = False
+    """A picture's tokens also see its later ones."""
+
+
+def decoder_attention(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, sees: Visibility, is_image: Tensor | None = None
+) -> Tensor:
+    """The queries are those of the last tokens. `is_image` marks those that belong to pictures."""
+    queries = query.shape[2]
+    if sees.window:
+        key, value = (part[:, :, -(queries + sees.window - 1) :] for part in (key, value))
+    keys = key.shape[2]
+    pictures = is_image if sees.whole_pictures and is_image is not None and is_image.any() else None
+    if pictures is None and keys <= (sees.window or keys):
+        return attention(query, key, value, scale, is_causal=True)
+    mask = torch.ones(queries, keys, dtype=torch.bool).tril_(keys - queries)
+    if pictures is not None:
+        picture = (~pictures).cumsum(0)
+        mask[:, -queries:] |= (picture[:, None] == picture) & pictures[:, None] & pictures
+    if sees.window:
+        mask.triu_(keys - queries - sees.window + 1)
+    return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+
+
 def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, is_causal: bool) -> Tensor:
     """Takes and gives [1, heads, tokens, head size]. Under `is_causal`, the queries are those of the last tokens."""
     queries, keys = query.shape[2], key.shape[2]
     if queries == 1:  # Heads that share keys go in as further queries, so that the keys are read once.
         shared = query.reshape(1, key.shape[1], -1, query.shape[3])
-        return scaled_dot_product_attention(shared, key, value, scale=scale).reshape(query.shape)
+        return scaled_dot_product_attention(shared, key, value, scale=scale).reshape(*query.shape[:3], -1)
     if queries >= _MANY and keys >= _LONG and not (is_intel() or query.requires_grad):
         grouped = (query[0] * scale).unflatten(0, (key.shape[1], -1))
         return torch.cat([_in_blocks(*head, is_causal) for head in zip(grouped, key[0], value[0], strict=True)])[None]

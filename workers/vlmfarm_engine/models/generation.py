@@ -13,9 +13,8 @@ from vlmfarm_engine.models.prompt import Prompt
 class Stepper(Protocol):
     """Decodes a batch of answers. Answer n of prompt p is row `p * count + n`."""
 
-    @property
-    def token_bytes(self) -> int:
-        """What one token takes in the KV cache."""
+    def cache_bytes(self, tokens: int) -> int:
+        """What a sequence of this length takes."""
 
     def prefill(self, prompts: Sequence[Prompt], count: int, max_tokens: int) -> Tensor:
         """Starts a new batch. Gives the logits [prompts, vocabulary] that follow each prompt."""
@@ -23,8 +22,8 @@ class Stepper(Protocol):
     def step(self, rows: list[int], tokens: list[int]) -> Tensor:
         """Adds a token to each of these answers. Gives the logits [rows, vocabulary] that follow."""
 
-    def rewind(self, row: int, tokens: int) -> None:
-        """Takes back an answer's last tokens."""
+    def settle(self, row: int, wrong: int) -> None:
+        """Takes back an answer's last `wrong` tokens, all added since it was last settled. The others stay for good."""
 
 
 def generate(
@@ -40,7 +39,7 @@ def generate(
 
     Temperature 0 is greedy. The same arguments give the same answers.
     """
-    sizes = [count * (len(prompt) + max(limits)) * stepper.token_bytes for prompt in prompts]
+    sizes = [count * stepper.cache_bytes(len(prompt) + max(limits)) for prompt in prompts]
     answers: list[list[int]] = [[] for _ in range(count * len(prompts))]
     random = torch.Generator().manual_seed(0)
     for batch in split_by_total(sizes, KV_CACHE_BYTES):

@@ -20,7 +20,7 @@ ANSWER_TOKENS = 512
 @dataclass(frozen=True)
 class Prompt:
     embeds: Tensor
-    """float32 [tokens, hidden]: the graph's `inputs_embeds`."""
+    """float32 [tokens, hidden]: the graph's `inputs_embeds`, and after them the rows of any further token table."""
     positions: Tensor
     """int64 [axes, tokens]. Plain RoPE has one axis. A prompt ends in text; each later token adds 1 to each axis."""
     is_image: Tensor

@@ -2,6 +2,7 @@
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_engine.models.families.base.family import Family, open_family
+from vlmfarm_engine.models.families.base.torch_model import TorchModel
 from vlmfarm_engine.models.families.base.weights import meta_tensors
 from vlmfarm_engine.pipeline.plan import JobPlan
 from vlmfarm_engine.stages.compress.plan import check_group_size
@@ -14,9 +15,10 @@ from vlmfarm_engine.stages.fetch.model import ResolvedModel
 
 def check_before_fetching(plan: JobPlan, progress: StageProgress) -> None:
     family = open_family(plan.model.configs())
-    check_group_size(family.configs.text, plan.recipe)
+    empty = family.empty_torch_model()
+    check_group_size(empty.projection_widths, plan.recipe)
     _check_prompting(family, plan, progress)
-    _check_tensors(family, plan.model)
+    _check_tensors(family, empty, plan.model)
 
 
 def _check_prompting(family: Family, plan: JobPlan, progress: StageProgress) -> None:
@@ -32,11 +34,11 @@ def _check_prompting(family: Family, plan: JobPlan, progress: StageProgress) -> 
         progress.notice(f"The bundle scales a picture down to at most {limit}. max_pixels changes that.")
 
 
-def _check_tensors(family: Family, model: ResolvedModel) -> None:
+def _check_tensors(family: Family, empty: TorchModel, model: ResolvedModel) -> None:
     if adapter := model.adapter:
         check_adapter_config(adapter.config)
     if (headers := model.headers()) is None:
         return
-    family.empty_torch_model().load(meta_tensors(headers))
+    empty.load(meta_tensors(headers))
     if adapter and (own := read_headers({adapter.weights: adapter.source})) is not None:
         plan_merge(family, meta_tensors(headers), adapter.config, meta_tensors(own))

@@ -60,7 +60,9 @@ def _round_for_smallest(
     def try_share(error_share: float) -> MixResult:
         layers = compress_to(error_share)
         if (plan := str(list(map(_grid, layers)))) not in trials:
-            trial = trials[plan] = judge_trial(found, requirements) if (found := measure()) else MixResult(0, passed=False)
+            trial = trials[plan] = (
+                judge_trial(found, requirements) if (found := measure()) else MixResult(0, passed=False)
+            )
             outcome = (
                 f"{'Good' if trial.passed else 'Not good'} enough, at a KL of {trial.kl:.3g}" if found else "Broken"
             )

@@ -11,16 +11,16 @@ from typing import Self
 import torch
 from torch import Tensor
 
-_MEMORY_ALLOWANCE = 192 * 2**20
+_MEMORY_ALLOWANCE = 320 * 2**20
 
 
-def file_backed_zeros(folder: Path, *shape: int) -> Tensor:
-    """A float32 tensor that the kernel may page out. Its file goes when it does."""
-    size = 4 * math.prod(shape)
+def file_backed_zeros(folder: Path | None, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A tensor that the kernel may page out. Its file goes when it does."""
+    size = dtype.itemsize * math.prod(shape)
     with tempfile.TemporaryFile(dir=folder) as file:
         # Reserved now, a full disk is an error here and not a SIGBUS later.
         os.posix_fallocate(file.fileno(), 0, size)
-        return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.float32).view(shape)
+        return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=dtype).view(shape)
 
 
 class SpillStore:
@@ -28,7 +28,7 @@ class SpillStore:
 
     def __init__(self, folder: Path, memory: int = _MEMORY_ALLOWANCE) -> None:
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        self._free_memory = memory
+        self._folder, self._free_memory = folder, memory
         self._held: dict[Hashable, Tensor] = {}
         self._places: dict[tuple[Hashable, torch.Size], int] = {}
         self._shapes: dict[Hashable, torch.Size] = {}
@@ -39,6 +39,10 @@ class SpillStore:
     def __exit__(self, *_: object) -> None:
         self._held.clear()
         self._file.close()
+
+    def zeros(self, *shape: int) -> Tensor:
+        """One that is too large to read whole, in a file of its own."""
+        return file_backed_zeros(self._folder, *shape)
 
     def __setitem__(self, key: Hashable, tensor: Tensor) -> None:
         if key in self._held:

@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,9 +13,13 @@ from tests.support.checkpoints import NAMES, checkpoint, float_export
 from tests.support.inputs import engine_request
 from tests.support.oracles import Blotches, float32_model
 from vlmfarm_engine.models.families.base.family import open_family
+from vlmfarm_engine.models.float_model.batch import pack_sequences
+from vlmfarm_engine.models.float_model.decoder import FloatDecoder
 from vlmfarm_engine.models.graphs.compiled import EXACT
 from vlmfarm_engine.models.graphs.files import LANGUAGE_GRAPH
 from vlmfarm_engine.models.graphs.weights import HEAD
+from vlmfarm_engine.models.prompt import continuation
+from vlmfarm_engine.models.runtimes import graph_model
 from vlmfarm_engine.models.runtimes.decoders import PagedDecoder
 from vlmfarm_engine.models.runtimes.genai_runner import serve_genai
 from vlmfarm_engine.models.runtimes.graph_model import GraphModel
@@ -28,9 +33,13 @@ SAMPLES = {
     "tall": Sample([Blotches(90, 260), "How many people are there?"]),
     "two": Sample([Blotches(200, 120), Blotches(76, 130), "compare these two pictures"]),
     "text": Sample(["What is the capital of France?"]),
+    "past a window": Sample(
+        [Blotches(150, 150), "Read the text of the document and answer the question. " * 8 + "Why?"]
+    ),
 }
-NOT_IN_TRANSFORMERS = ("nanollava", "minicpmv")
+NOT_IN_TRANSFORMERS = ("nanollava", "minicpmv", "internvl")
 ANSWER_TOKENS = 8
+IN_INT8 = (HEAD, "mlp.gate", "router.proj", "expert_gate", "in_proj_a", "in_proj_b", "per_layer_model_projection")
 
 each_sample = pytest.mark.parametrize("shape", SAMPLES)
 
@@ -53,8 +62,11 @@ class StandIn:
         if self.name in NOT_IN_TRANSFORMERS:
             hidden = self.model.decoder(inputs_embeds=self.embed(sample).embeds[None]).last_hidden_state
             return self.model.head(hidden)[0]
-        model = AutoModelForImageTextToText.from_pretrained(self.family.folder, dtype=torch.float32)
-        return model(**self.family.prompter.encode(sample)).logits[0]
+        return self.transformers_model(**self.family.prompter.encode(sample)).logits[0]
+
+    @functools.cached_property
+    def transformers_model(self):
+        return AutoModelForImageTextToText.from_pretrained(self.family.folder, dtype=torch.float32)
 
     @functools.cached_property
     def manifest(self):
@@ -100,6 +112,16 @@ def test_calibration_sees_the_prompt_that_the_graphs_make(stand_in, shape):
         assert torch.equal(ours.layer_inputs.abs().sum(-1) > 0, ours.is_image.expand(2, -1))
 
 
+@pytest.mark.parametrize("shape", ["two", "past a window"])
+def test_the_solvers_float_model_gives_the_pytorch_models_logits(stand_in, shape):
+    decoder = FloatDecoder(float32_model(stand_in.family), frozenset())
+    batch = pack_sequences([stand_in.embed(SAMPLES[shape])], [[]])
+
+    logits = decoder.logits(decoder.run(batch.embeds, batch.layout, batch.layer_inputs))
+
+    torch.testing.assert_close(logits, stand_in.pytorch_logits(SAMPLES[shape]), atol=5e-4, rtol=0)
+
+
 def test_the_logits_follow_the_picture(stand_in):
     one, other = (Sample([Blotches(side, side), "What is this?"]) for side in (150, 151))
     last = [all_logits(stand_in.export, stand_in.export.embed(sample))[-1] for sample in (one, other)]
@@ -129,7 +151,7 @@ def test_the_solver_is_closer_to_the_float_model_than_plain_rounding(stand_in):
         actual = torch.cat(model.logits([model.embed(sample) for sample in samples], answers)).log_softmax(-1)
         return (expected.exp() * (expected - actual)).sum(-1).mean()
 
-    assert {layer.group_size for layer in stand_in.manifest.layers if layer.name != HEAD} == {128}
+    assert {layer.group_size for layer in stand_in.manifest.layers if not layer.name.endswith(IN_INT8)} == {128}
     assert kl(stand_in.bundle) < kl(GraphModel(open_family(rounded), EXACT))
 
 
@@ -137,8 +159,9 @@ def test_only_the_language_model_is_int4(stand_in):
     weights = read_weights(stand_in.bundle.family.folder)
     language = {weight.name: weight.precision for weight in weights.pop(LANGUAGE_GRAPH)}
 
-    assert language.pop(HEAD) == "int8_asym"
-    assert list(language.values()) == ["int4_asym"] * 7 * stand_in.family.configs.text.num_hidden_layers
+    assert language == {name: "int8_asym" if name.endswith(IN_INT8) else "int4_asym" for name in language}
+    assert language == {layer.name: layer.precision for layer in stand_in.manifest.layers}
+    assert len(language) > 4 * stand_in.family.configs.text.num_hidden_layers
     assert {weight.precision for part in weights.values() for weight in part if not weight.is_float} == {"int8_sym"}
 
 
@@ -147,8 +170,15 @@ def test_genai_gives_our_greedy_tokens_on_the_float_export(stand_in, backend, mo
     monkeypatch.setenv("VISION_PREPROCESS", "CPP")  # by default it resizes for Qwen with another filter than Pillow's
     family, samples = stand_in.export.family, list(SAMPLES.values())
     if not family.served_by_genai:
-        assert stand_in.name.startswith(("smolvlm", "hunyuan"))
+        assert stand_in.name.startswith(("smolvlm", "hunyuan", "mistral3"))
         pytest.skip("GenAI does not know this family")
+    if (stand_in.name, backend) == ("gemma3", "SDPA"):
+        # That back end counts this family's prompt from 1 and its answer from 0, so one position is used twice.
+        def repeating(prompt, embeds):
+            tokens = continuation(prompt, embeds)
+            return replace(tokens, positions=tokens.positions - int(len(prompt) > 1))
+
+        monkeypatch.setattr(graph_model, "continuation", repeating)
     answers = stand_in.export.answer([stand_in.export.embed(sample) for sample in samples], ANSWER_TOKENS)
 
     replies = serve_genai(

@@ -12,7 +12,7 @@ from vlmfarm_engine.models.families.base.family import open_family
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"model_type": "gemma3"}, "'gemma3'"),
+        ({"model_type": "paligemma"}, "'paligemma'"),
         ({}, "None"),
         ({"model_type": ["llava"]}, "['llava']"),
         ({"model_type": "llava", "mm_vision_tower": "clip"}, "no text_config"),

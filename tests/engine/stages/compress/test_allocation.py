@@ -1,5 +1,4 @@
 import random
-from types import SimpleNamespace
 
 import pytest
 
@@ -22,14 +21,17 @@ DEFAULT = Quantization()
     ("columns", "bits", "size"), [(4096, 4, 128), (576, 4, 64), (96, 4, 32), (4304, 4, 16), (100, 8, None)]
 )
 def test_each_layer_gets_the_largest_group_that_divides_it(columns, bits, size):
-    assert first_grid(columns, DEFAULT) == Grid(bits, size, False)
+    assert first_grid(1024, columns, DEFAULT) == Grid(bits, size, False)
+
+
+def test_a_router_stays_in_int8_and_a_single_key_head_does_not():
+    assert (first_grid(128, 2816, DEFAULT).bits, first_grid(256, 1536, DEFAULT).bits) == (8, 4)
 
 
 def test_a_group_size_that_does_not_fit_names_those_that_do():
-    config = SimpleNamespace(hidden_size=576, intermediate_size=1536, num_attention_heads=9)
-    check_group_size(config, Quantization(group_size=64))
+    check_group_size({576, 1536}, Quantization(group_size=64))
     with pytest.raises(VlmfarmError, match=r"576 wide.*64, 32, 16, -1"):
-        check_group_size(config, Quantization(group_size=128))
+        check_group_size({576, 1536}, Quantization(group_size=128))
 
 
 def costs_of(seed):

@@ -29,7 +29,7 @@ def problem(weight, inputs, targets, grid, source_rows=None, beams=1):
     cut = -max(1, len(inputs) // 4)
     moments, held_out = Moments(inputs.shape[1], targets.shape[1]), evenly(inputs[cut:], targets[cut:])
     moments.accumulate(evenly(inputs[:cut], targets[:cut]))
-    regularization = regularize(moments, [held_out], [weight], [grid], source_rows)
+    regularization = regularize(moments, [held_out], [weight], [grid], source_rows, source_rows is not None)
     moments.accumulate(held_out)
     return LayerProblem(moments, [weight], regularization, source_rows, beams)
 
@@ -217,4 +217,4 @@ def test_packing_loses_nothing(grid):
 def test_the_head_keeps_columns_that_its_norm_makes_large(grid):
     weight, _, unseen = layer(6, rows=1500)
     norm = torch.ones(128).index_fill(0, torch.tensor([5, 9]), 300)
-    assert error(weight / norm, round_head(weight / norm, norm, grid).dequantized(grid), unseen * norm) < 2e-4
+    assert error(weight / norm, round_head(weight / norm, norm.mul, grid).dequantized(grid), unseen * norm) < 2e-4

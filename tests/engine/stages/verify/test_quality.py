@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from vlmfarm_engine.models.divergence import compare_logits
 from vlmfarm_engine.stages.verify.intervals import ratio_with_error
-from vlmfarm_engine.stages.verify.quality import compare_logits
 
 
 def test_kl_and_first_choices_are_summed_over_all_tokens():

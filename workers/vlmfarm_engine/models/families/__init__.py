@@ -11,10 +11,10 @@ from pkgutil import iter_modules
 from typing import Any
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
-from vlmfarm_engine.models.families.base.spec import FamilySpec
+from vlmfarm_engine.models.families.base.spec import FamilySpec, text_settings
 
-# Language models whose layers are norm, attention, norm, gated MLP: the shape that the solver works on.
-PLAIN_DECODERS = ("llama", "mistral", "qwen2", "qwen3")
+# For families whose config chooses the language model. These need nothing but embeddings and positions.
+PLAIN_DECODERS = ("llama", "mistral", "qwen2", "qwen3", "phi3")
 
 
 @cache
@@ -37,7 +37,7 @@ def check_supported(config: dict[str, Any]) -> FamilySpec:
         if config.get(key) is not None and str(config[key]) not in values:
             raise _unsupported(f"config.json has {key} {config[key]!r}, not {' or '.join(values)}.")
     if spec.any_decoder:
-        if not isinstance(text_config := config.get("text_config"), dict):
+        if (text_config := text_settings(config)) is config:
             raise _unsupported("config.json has no text_config: name the model's conversion to transformers.")
         if (decoder := text_config.get("model_type", "llama")) not in PLAIN_DECODERS:
             raise _unsupported(f"The language model is {decoder!r}, not one of {', '.join(PLAIN_DECODERS)}.")

@@ -1,10 +1,10 @@
 """The float model's greedy answers, by speculative decoding (Leviathan et al., arXiv:2211.17192).
 
 A faster runtime drafts some tokens, and one pass in PyTorch confirms them up to the first that it would not have
-chosen. A wrong draft therefore costs time, and never changes an answer.
+chosen. A wrong draft therefore costs only time. Where two tokens are all but tied, either counts as its choice.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -12,9 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vlmfarm_engine.models.attention import attention
+from vlmfarm_engine.models.attention import Visibility, decoder_attention
 from vlmfarm_engine.models.batching import KV_CACHE_BYTES, split_by_total
 from vlmfarm_engine.models.float_model.decoder import FloatDecoder
+from vlmfarm_engine.models.float_model.recurrent import RecurrentState
 from vlmfarm_engine.models.generation import Stepper
 from vlmfarm_engine.models.prompt import Prompt
 from vlmfarm_engine.system.scratch import file_backed_zeros
@@ -22,6 +23,7 @@ from vlmfarm_engine.system.scratch import file_backed_zeros
 _TIE_NATS = 0.02
 _FIRST_DRAFT, _LONGEST_DRAFT = 16, 128
 _ROWS_AT_ONCE = 256
+_NO_GUESS = -1
 
 
 class Answer(NamedTuple):
@@ -35,8 +37,9 @@ class _Sequence:
     """Neither model has been fed the last of `tokens` yet."""
 
     prompt: Prompt
-    cache: Tensor
-    """[layers, 2, 1, KV heads, capacity, head size], in a scratch file."""
+    cache: list[list[Tensor]]
+    """Each layer's keys and values, [1, KV heads, capacity, head size], in a scratch file."""
+    recurrent: dict[int, RecurrentState]
     tokens: list[int] = field(default_factory=list)
     states: list[Tensor] = field(default_factory=list)
     draft_length: int = _FIRST_DRAFT
@@ -50,21 +53,22 @@ def greedy_answers(
     decoder: FloatDecoder, prompts: Sequence[Prompt], max_tokens: int, drafter: Stepper | None, scratch: Path
 ) -> list[Answer]:
     """Without a drafter, each pass gives each answer one token."""
-    block = decoder.layers[0][0]
-    size = block.module.head_dim
-    shapes = [
-        torch.Size([len(decoder.layers), 2, 1, len(block.weight("k_proj")) // size, len(prompt) + max_tokens, size])
-        for prompt in prompts
-    ]
+    token_values = sum(heads * size for layer in decoder.structure for heads, size in layer.cache_shapes)
     answers: list[Answer] = []
-    for batch in split_by_total([4 * shape.numel() for shape in shapes], KV_CACHE_BYTES):
-        sequences = [
-            _Sequence(prompt, file_backed_zeros(scratch, *shape))
-            for prompt, shape in zip(prompts[batch], shapes[batch], strict=True)
-        ]
+    for batch in split_by_total([4 * token_values * (len(prompt) + max_tokens) for prompt in prompts], KV_CACHE_BYTES):
+        sequences = [_new_sequence(decoder, prompt, len(prompt) + max_tokens, scratch) for prompt in prompts[batch]]
         _answer(decoder, sequences, max_tokens, drafter)
         answers += [Answer(torch.tensor(own.tokens), torch.cat(own.states)) for own in sequences]
     return answers
+
+
+def _new_sequence(decoder: FloatDecoder, prompt: Prompt, capacity: int, scratch: Path) -> _Sequence:
+    shapes = [layer.cache_shapes for layer in decoder.structure]
+    sizes = [heads * capacity * size for own in shapes for heads, size in own]
+    parts = iter(file_backed_zeros(scratch, sum(sizes)).split(sizes))
+    cache = [[next(parts).view(1, heads, capacity, size) for heads, size in own] for own in shapes]
+    recurrent = {layer.index: RecurrentState(decoder.config) for layer in decoder.layers if layer.recurrent}
+    return _Sequence(prompt, cache, recurrent)
 
 
 def _answer(decoder: FloatDecoder, sequences: list[_Sequence], max_tokens: int, drafter: Stepper | None) -> None:
@@ -73,15 +77,17 @@ def _answer(decoder: FloatDecoder, sequences: list[_Sequence], max_tokens: int, 
         hidden = decoder.run(
             prompt.embeds, _Extension([sequence], [len(prompt)], prompt.positions), prompt.layer_inputs
         )
-        _confirm(decoder, [sequence], [[0]], hidden[-1:].clone(), tie=0)
+        _confirm(decoder, [sequence], [[_NO_GUESS]], hidden[-1:].clone())
     if drafter:
         drafter.prefill([sequence.prompt for sequence in sequences], 1, max_tokens)
+        for row in range(len(sequences)):
+            drafter.settle(row, 0)
 
     def is_open(tokens: list[int]) -> bool:
         return tokens[-1] not in decoder.end_tokens and len(tokens) < max_tokens
 
     while active := {row: own for row, own in enumerate(sequences) if is_open(own.tokens)}:
-        drafts = {row: [] if drafter else [0] for row in active}
+        drafts = {row: [] if drafter else [_NO_GUESS] for row in active}
         rows = list(active)
         while drafter and rows:
             logits = drafter.step(rows, [(drafts[row] or active[row].tokens)[-1] for row in rows])
@@ -90,11 +96,11 @@ def _answer(decoder: FloatDecoder, sequences: list[_Sequence], max_tokens: int, 
             rows = [row for row in rows if len(drafts[row]) < active[row].draft_length]
             rows = [row for row in rows if is_open(active[row].tokens + drafts[row])]
         hidden = _read_drafts(decoder, list(active.values()), list(drafts.values()))
-        kept = _confirm(decoder, list(active.values()), list(drafts.values()), hidden, _TIE_NATS if drafter else 0)
+        kept = _confirm(decoder, list(active.values()), list(drafts.values()), hidden)
         for (row, draft), count in zip(drafts.items(), kept, strict=True):
             active[row].draft_length = min(2 * count, _LONGEST_DRAFT)
             if drafter:
-                drafter.rewind(row, len(draft) - count)
+                drafter.settle(row, len(draft) - count)
 
 
 def _read_drafts(decoder: FloatDecoder, sequences: list[_Sequence], drafts: list[list[int]]) -> Tensor:
@@ -106,16 +112,15 @@ def _read_drafts(decoder: FloatDecoder, sequences: list[_Sequence], drafts: list
     return decoder.run(decoder.look_up(tokens), _Extension(sequences, list(map(len, drafts)), torch.cat(positions, 1)))
 
 
-def _confirm(
-    decoder: FloatDecoder, sequences: list[_Sequence], drafts: list[list[int]], hidden: Tensor, tie: float
-) -> list[int]:
+def _confirm(decoder: FloatDecoder, sequences: list[_Sequence], drafts: list[list[int]], hidden: Tensor) -> list[int]:
     """Adds each draft up to its first wrong token, which is corrected. Gives the number of tokens added to each."""
     drafted = torch.tensor([token for draft in drafts for token in draft])
     chosen = []
     for states, tokens in zip(hidden.split(_ROWS_AT_ONCE), drafted.split(_ROWS_AT_ONCE), strict=True):
         logits = decoder.logits(states)
         best = logits.max(1)
-        chosen.append(torch.where(best.values - logits.gather(1, tokens[:, None])[:, 0] < tie, tokens, best.indices))
+        is_tied = best.values - logits[torch.arange(len(tokens)), tokens] < _TIE_NATS
+        chosen.append(torch.where(is_tied & (tokens != _NO_GUESS), tokens, best.indices))
     lengths, counts = list(map(len, drafts)), []
     for sequence, draft, own, states in zip(
         sequences, drafts, torch.cat(chosen).split(lengths), hidden.split(lengths), strict=True
@@ -129,17 +134,22 @@ def _confirm(
 
 @dataclass(frozen=True)
 class _Extension:
-    """Attention for `lengths` more tokens of each sequence."""
+    """The `TokenMixer` for `lengths` more tokens of each sequence."""
 
     sequences: list[_Sequence]
     lengths: list[int]
     positions: Tensor
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, sees: Visibility) -> Tensor:
         contexts = []
-        parts = query.split(self.lengths, dim=2), torch.stack([key, value]).split(self.lengths, dim=3)
-        for sequence, queries, added in zip(self.sequences, *parts, strict=True):
-            stored = sequence.cache[layer, :, :, :, : sequence.fed + added.shape[3]]
-            stored[:, :, :, sequence.fed :] = added
-            contexts.append(attention(queries, stored[0], stored[1], scale, is_causal=True))
+        parts = (part.split(self.lengths, dim=2) for part in (query, key, value))
+        for sequence, queries, new_keys, new_values in zip(self.sequences, *parts, strict=True):
+            keys, values = (stored[:, :, : sequence.fed + queries.shape[2]] for stored in sequence.cache[layer])
+            keys[:, :, sequence.fed :], values[:, :, sequence.fed :] = new_keys, new_values
+            is_image = None if sequence.fed else sequence.prompt.is_image
+            contexts.append(decoder_attention(queries, keys, values, scale, sees, is_image))
         return torch.cat(contexts, dim=2)
+
+    def recur(self, layer: int, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
+        parts = zip(self.sequences, hidden.split(self.lengths, dim=1), strict=True)
+        return torch.cat([own.recurrent[layer].read(forward, part, own.fed) for own, part in parts], dim=1)

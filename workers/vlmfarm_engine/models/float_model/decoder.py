@@ -1,168 +1,85 @@
-"""The language model as a chain of residual blocks, each of which can be run in steps and on other weights."""
+"""The language model as a chain of layers, each of which can be run alone."""
 
-import copy
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, ClassVar, Protocol, Self
+import inspect
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
 
-from vlmfarm_engine.compat.transformers import with_attention, with_projections
+from vlmfarm_engine.compat.transformers import use_attention, with_forwards
 from vlmfarm_engine.models.families.base.torch_model import TorchModel
-from vlmfarm_engine.models.matmul import linear
+from vlmfarm_engine.models.float_model.layer import ADDED, ATTENTION, DecoderLayer, LayerCall, TokenMixer
+from vlmfarm_engine.models.float_model.structure import PROBE_TOKENS, LayerStructure, ProbeMixer, find_structure
+from vlmfarm_engine.models.matmul import bf16_matmuls, linear
 
 BATCH_TOKENS = 1024
 """Enough for the matmuls to run at full speed, and few enough for the activations to stay small."""
 
 
-class AttentionBackend(Protocol):
-    @property
-    def positions(self) -> Tensor: ...
-
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor: ...
-
-
-@dataclass(frozen=True)
-class AttentionContext:
-    """What attention needs besides the tokens themselves."""
-
-    backend: AttentionBackend
-    rotation: Any
-
-
-@dataclass(frozen=True)
-class Block:
-    """One residual block: `hidden + output_projection(mix(norm(hidden)))`, with `hidden` [tokens, width].
-
-    `mix` is the input projections and what combines their outputs: attention, or the MLP's gate.
-    """
-
-    index: int
-    norm: Callable[[Tensor], Tensor]
-    module: Any
-    replaced: Mapping[str, Tensor] = field(default_factory=dict)
-    observe: Callable[[str, Tensor], None] = lambda name, output: None
-    """Sees each projection's output."""
-
-    path: ClassVar[str]
-    input_projections: ClassVar[tuple[str, ...]]
-    output_projection: ClassVar[str]
-
-    @property
-    def projections(self) -> tuple[str, ...]:
-        return *self.input_projections, self.output_projection
-
-    def full_name(self, projection: str) -> str:
-        return f"layers.{self.index}.{self.path}.{projection}"
-
-    def weight(self, projection: str) -> Tensor:
-        return self.replaced.get(projection, getattr(self.module, projection).weight)
-
-    def bias(self, projection: str) -> Tensor | None:
-        bias: Tensor | None = getattr(self.module, projection).bias
-        return bias
-
-    def with_weights(self, weights: Mapping[str, Tensor]) -> Self:
-        return replace(self, replaced={**self.replaced, **weights})
-
-    def project(self, projection: str, inputs: Tensor) -> Tensor:
-        output = linear(inputs, self.weight(projection), self.bias(projection))
-        self.observe(self.full_name(projection), output)
-        return output
-
-    def source_rows(self) -> Tensor:
-        """For each input of the output projection, the row of the last input projection that it is linear in.
-
-        A factor on that input can be folded into this row of `v_proj` or `up_proj`. Grouped heads share rows.
-        """
-        return torch.arange(self.weight(self.output_projection).shape[1])
-
-    def mix(self, normed: Tensor, context: AttentionContext) -> Tensor:
-        raise NotImplementedError
-
-    def __call__(self, hidden: Tensor, context: AttentionContext) -> Tensor:
-        return hidden + self.project(self.output_projection, self.mix(self.norm(hidden), context))
-
-
-class AttentionBlock(Block):
-    path, input_projections, output_projection = "self_attn", ("q_proj", "k_proj", "v_proj"), "o_proj"
-
-    def source_rows(self) -> Tensor:
-        values = torch.arange(len(self.weight("v_proj"))).view(-1, 1, self.module.head_dim)
-        return values.expand(-1, self.weight("o_proj").shape[1] // values.numel(), -1).flatten()
-
-    def mix(self, normed: Tensor, context: AttentionContext) -> Tensor:
-        projections = {name: partial(self.project, name) for name in self.input_projections}
-        attention = with_projections(self.module, {**projections, "o_proj": lambda inputs: inputs})
-        mixed: Tensor = attention.forward(
-            hidden_states=normed[None],
-            position_embeddings=context.rotation,
-            attention_mask=None,
-            attend=lambda *heads: context.backend.attend(self.index, *heads),
-        )[0][0]
-        return mixed
-
-
-class MlpBlock(Block):
-    path, input_projections, output_projection = "mlp", ("gate_proj", "up_proj"), "down_proj"
-
-    def mix(self, normed: Tensor, context: AttentionContext) -> Tensor:
-        mixed: Tensor = self.module.act_fn(self.project("gate_proj", normed)) * self.project("up_proj", normed)
-        return mixed
-
-
 class FloatDecoder:
-    """The language model of a `TorchModel`, as blocks."""
+    """The language model of a `TorchModel`, whose attention it takes over."""
 
     def __init__(self, model: TorchModel, end_tokens: frozenset[int]) -> None:
-        self._model, self._module = model, model.decoder
-        self.head = model.head
-        self.norm = self._module.norm
-        self.end_tokens = end_tokens
-        self.layers: list[tuple[Block, Block]] = []
-        config = with_attention(self._module.layers[0].self_attn.config, _ATTENTION)
-        for index, layer in enumerate(self._module.layers):
-            attention = copy.copy(layer.self_attn)
-            attention.config = config
-            self.layers.append(
-                (
-                    AttentionBlock(index, layer.input_layernorm, attention),
-                    MlpBlock(index, layer.post_attention_layernorm, layer.mlp),
-                )
-            )
+        self._model, self.config = model, model.decoder.config
+        self.head, self.norm, self.end_tokens = model.head, model.decoder.norm, end_tokens
+        use_attention([model.decoder, *model.decoder.layers.modules()], ATTENTION)
+        self.layers = [
+            DecoderLayer.of(index, layer, model.sees_whole_pictures(index))
+            for index, layer in enumerate(model.decoder.layers)
+        ]
+        self.is_recurrent = any(layer.recurrent for layer in self.layers)
+
+    @cached_property
+    def structure(self) -> list[LayerStructure]:
+        mixer, shape = ProbeMixer(), (PROBE_TOKENS, self.look_up([0]).shape[1])
+        with bf16_matmuls(False):
+            hidden, calls = self.start(torch.randn(shape, generator=torch.Generator().manual_seed(0)), mixer)
+            return [find_structure(layer, hidden, call, mixer) for layer, call in zip(self.layers, calls, strict=True)]
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, int]]:
+        """Of every projection in the layers."""
+        return {name: layer.shape(name) for layer in self.layers for name in layer.weights}
 
     def look_up(self, tokens: Tensor | list[int]) -> Tensor:
-        embeds: Tensor = self._module.embed_tokens(torch.as_tensor(tokens, dtype=torch.long))
-        return embeds
+        return self._model.embed_tokens(torch.as_tensor(tokens, dtype=torch.long))
 
-    def context(self, backend: AttentionBackend) -> AttentionContext:
-        like = torch.empty(1, backend.positions.shape[1], 0)
-        return AttentionContext(backend, self._model.position_embeddings(like, backend.positions[:, None]))
+    def start(self, embeds: Tensor, mixer: TokenMixer, added: Tensor | None = None) -> tuple[Tensor, list[LayerCall]]:
+        """The first layer's input and each layer's other arguments, from the model's own code run with idle layers.
 
-    def run(self, hidden: Tensor, backend: AttentionBackend, layer_inputs: Tensor | None = None) -> Tensor:
-        """The residual stream after the last layer."""
-        context = self.context(backend)
-        for index in range(len(self.layers)):
-            hidden = self.run_layer(index, hidden, context, layer_inputs)
+        `added` is [n, tokens, hidden], for the outputs of the first n layers.
+        """
+        calls: list[LayerCall] = []
+
+        def record(layer: nn.Module, hidden: Tensor, *more: Any, **named: Any) -> Tensor:
+            if more:
+                named |= zip(list(inspect.signature(layer.__class__.forward).parameters)[2:], more, strict=False)
+            inputs = {name: own for name, own in named.items() if torch.is_tensor(own) and own.is_floating_point()}
+            calls.append(LayerCall(mixer, {name: own for name, own in named.items() if name not in inputs}, inputs))
+            return hidden
+
+        idle = {f"layers.{layer.index}": record for layer in self.layers} | {"norm": lambda _, hidden: hidden}
+        arguments = self._model.decoder_arguments(embeds[None], mixer.positions[:, None])
+        hidden = with_forwards(self._model.decoder, idle)(**arguments, use_cache=False).last_hidden_state[0]
+        for call, own in zip(calls, () if added is None else added, strict=False):
+            call.inputs[ADDED] = own
+        return hidden, calls
+
+    def run(
+        self,
+        embeds: Tensor,
+        mixer: TokenMixer,
+        added: Tensor | None = None,
+        layers: Iterable[DecoderLayer] | None = None,
+    ) -> Tensor:
+        """The residual stream after the last layer. `layers` stand in for the model's own."""
+        hidden, calls = self.start(embeds, mixer, added)
+        for layer, call in zip(layers or self.layers, calls, strict=True):
+            hidden = layer.run(hidden, call)
         return hidden
 
-    def run_layer(self, index: int, hidden: Tensor, context: AttentionContext, layer_inputs: Tensor | None) -> Tensor:
-        for block in self.layers[index]:
-            hidden = block(hidden, context)
-        return hidden + layer_inputs[index] if layer_inputs is not None and index < len(layer_inputs) else hidden
-
     def logits(self, hidden: Tensor) -> Tensor:
-        return linear(self.norm(hidden), self.head.weight, self.head.bias)
-
-
-def _attention(
-    _module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, **options: Any
-) -> tuple[Tensor, None]:
-    return options["attend"](query, key, value, options["scaling"]).transpose(1, 2), None
-
-
-_ATTENTION = "vlmfarm"
-AttentionInterface.register(_ATTENTION, _attention)
+        logits = linear(self.norm(hidden), self.head.weight, self.head.bias)
+        return cap * torch.tanh(logits / cap) if (cap := self._model.logit_cap) else logits

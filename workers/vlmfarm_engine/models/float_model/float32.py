@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_engine.models.experts import is_experts
 from vlmfarm_engine.models.matmul import linear
 
 # Position tables are read as whole weights too, so they are converted; only a vocabulary is larger than this.
@@ -19,7 +20,7 @@ def compute_in_float32(model: nn.Module) -> nn.Module:
             module.forward = partial(linear, weight=module.weight, bias=module.bias)  # type: ignore[method-assign]
         elif isinstance(module, nn.Embedding) and module.weight.numel() > _SMALL_TABLE:
             module.register_forward_hook(_upcast_output)
-        else:
+        elif not is_experts(module):
             for parameter in module.parameters(recurse=False):
                 parameter.data = parameter.data.float()
     return model

@@ -63,8 +63,11 @@ class FloatModel:
 
     def batches(self, prompts: Sequence[Prompt], answers: Sequence[Sequence[Sequence[int]]]) -> Iterable[Batch]:
         """Each prompt with its answers. An answer's last token predicts nothing, so it is left out."""
+        if self.decoder.is_recurrent:  # Its state would run on from one sequence into the next.
+            prompts = [prompt for prompt, own in zip(prompts, answers, strict=True) for _ in own]
+            answers = [[one] for own in answers for one in own]
         sizes = [len(prompt) + sum(map(len, own)) for prompt, own in zip(prompts, answers, strict=True)]
-        for run in split_by_total(sizes, BATCH_TOKENS):
+        for run in split_by_total(sizes, 0 if self.decoder.is_recurrent else BATCH_TOKENS):
             yield pack_sequences(
                 prompts[run], [[self.decoder.look_up(list(one[:-1])) for one in own] for own in answers[run]]
             )

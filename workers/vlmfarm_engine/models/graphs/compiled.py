@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
-from vlmfarm_engine.models.graphs.files import LANGUAGE_GRAPH, graph_path, model_graphs, require_written
+from vlmfarm_engine.models.graphs.files import graph_path, require_written
 
 EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
 """The runtime adds no rounding of its own, so any error is the weights'."""
@@ -33,18 +33,18 @@ def input_named(graph: ov.Model, name: str) -> Any | None:
 
 
 class CompiledGraphs:
-    """Every graph of a folder but the language model's, compiled. Safe to call from several threads."""
+    """A folder's graphs, each compiled when it first runs. Safe to call from several threads."""
 
     def __init__(self, folder: Path, ov_config: dict[str, str]) -> None:
-        self._folder = folder
-        paths = set(model_graphs(folder)) - {folder / LANGUAGE_GRAPH}
-        self._compiled = {path: ov.Core().compile_model(path, "CPU", ov_config) for path in paths}
+        self._folder, self._ov_config = folder, ov_config
+        self._compiled: dict[str, Any] = {}
 
     def run(self, part: str, **inputs: Tensor) -> list[Tensor]:
         """The outputs of `openvino_<part>_model.xml`, which is given those of `inputs` that it takes."""
-        path = graph_path(self._folder, part)
-        if (compiled := self._compiled.get(path)) is None:
-            raise VlmfarmError(ErrorCode.INVALID_BUNDLE, f"{path.name} is missing.")
+        if (compiled := self._compiled.get(part)) is None:
+            if not (path := graph_path(self._folder, part)).is_file():
+                raise VlmfarmError(ErrorCode.INVALID_BUNDLE, f"{path.name} is missing.")
+            compiled = self._compiled[part] = ov.Core().compile_model(path, "CPU", self._ov_config)
         taken = {name for port in compiled.inputs for name in port.names}
         feed = {name: tensor.contiguous().numpy() for name, tensor in inputs.items() if name in taken}
         return [torch.from_numpy(output) for output in compiled.create_infer_request().infer(feed).to_tuple()]

@@ -37,10 +37,15 @@ class Weight:
     global_scale: Any = None
 
     @property
+    def stored_shape(self) -> list[int]:
+        """[out, in] for a linear layer, and [experts, out, in] for a mixture of experts."""
+        return list(self.consumer.input_value(self.port).get_shape())
+
+    @property
     def shape(self) -> tuple[int, int]:
-        """As stored: [out, in] for a linear layer."""
-        rows, columns = self.consumer.input_value(self.port).get_shape()
-        return rows, columns
+        """Experts count as one matrix, each below the last."""
+        *rows, columns = self.stored_shape
+        return math.prod(rows), columns
 
     @property
     def bits(self) -> int:
@@ -73,7 +78,7 @@ class Weight:
     @property
     def group_size(self) -> int | None:
         """How many weights share a scale. None for floats, and for one scale to a channel."""
-        if self.is_float or len(self.values.shape) == 2:
+        if self.is_float or len(self.values.shape) == len(self.stored_shape):
             return None
         return math.prod(self.values.shape) // math.prod(self.scale.shape)
 
@@ -120,14 +125,15 @@ def graph_weights(model: ov.Model) -> list[Weight]:
             continue
         source = node.input_value(port)
         shape = source.get_partial_shape()
-        if not (shape.is_static and len(shape) == 2 and source.get_element_type().is_real()):
+        ranks = (2, 3) if is_language and node.get_type_name() == "MatMul" else (2,)
+        if not (shape.is_static and len(shape) in ranks and source.get_element_type().is_real()):
             continue
-        if parts := _constants(source.get_node()):
+        if parts := _constants(source.get_node(), len(shape)):
             weights.append(Weight(_name(node, parts["values"], is_language), node, port, **parts))
     return weights
 
 
-def _constants(node: Any) -> dict[str, Any] | None:
+def _constants(node: Any, rank: int) -> dict[str, Any] | None:
     """The constants of the subgraph that ends in this node, by their role. None if it is not a weight."""
     parts: dict[str, Any] = {}
     while (kind := node.get_type_name()) != "Constant":
@@ -142,7 +148,7 @@ def _constants(node: Any) -> dict[str, Any] | None:
             roles = {"Multiply": ("scale", "global_scale"), "Subtract": ("zero_point",), "Gather": ("codebook",)}[kind]
             parts.update(zip(roles, operands, strict=False))
         node = node.input_value(follow).get_node()
-    if len(node.shape) not in (2, 3) or ("scale" not in parts and (parts or len(node.shape) != 2)):
+    if len(node.shape) not in (rank, rank + 1) or ("scale" not in parts and (parts or len(node.shape) != rank)):
         return None
     return parts | {"values": node}
 

@@ -2,6 +2,7 @@
 
 import itertools
 import mmap
+import re
 from collections.abc import Mapping
 from typing import Protocol
 
@@ -60,13 +61,13 @@ class PagedDecoder:
         self._past: list[int] = []
         self._tables: list[list[int]] = []
         self._unused_blocks = itertools.count()
-        self._caches: list[NDArray[np.uint8]] = []
-        self._blocks = {
-            port.get_any_name(): ov.Tensor(port.get_element_type(), port.get_partial_shape()[1:].get_shape())
-            for port in self._compiled.inputs
-            if port.get_any_name().startswith(("key_cache.", "value_cache."))
-        }
-        self.token_bytes = sum(block.byte_size for block in self._blocks.values()) // _BLOCK_TOKENS
+        self._caches = _BlockTables(self._request, r"(key|value)_cache\.\d+")
+        # Linear attention has a block for each sequence, and as many again for their checkpoints.
+        self._states = _BlockTables(self._request, r"\w+_state_table\.\d+")
+        self._checkpoints: dict[int, int] = {}
+
+    def cache_bytes(self, tokens: int) -> int:
+        return _blocks(tokens) * self._caches.block_bytes + 2 * self._states.block_bytes
 
     @property
     def precision(self) -> str:
@@ -75,23 +76,28 @@ class PagedDecoder:
     def start(self, *capacities: int) -> None:
         """Begins a sequence for each number, which is the most tokens that it will have."""
         self._past, self._tables = [0] * len(capacities), [[] for _ in capacities]
-        self._unused_blocks, self._caches = itertools.count(), []
-        count = sum(map(_blocks, capacities))
-        for name, block in self._blocks.items():
-            # Zeros that take memory only where they are used, since most answers end long before their limit.
-            cache = np.frombuffer(mmap.mmap(-1, count * block.byte_size, access=mmap.ACCESS_COPY), np.uint8)
-            self._request.set_tensor(name, ov.Tensor(cache, ov.Shape([count, *block.shape]), block.element_type))
-            self._caches.append(cache.reshape(count, -1))
+        self._unused_blocks = itertools.count()
+        self._caches.allocate(sum(map(_blocks, capacities)))
+        self._states.allocate(2 * len(capacities))
 
     def copy_sequence(self, source: int, target: int) -> None:
         """`target` is still empty, and gets blocks of its own."""
         self._past[target] = self._past[source]
+        self._states.copy([source], [target])
         self._tables[target] = [next(self._unused_blocks) for _ in self._tables[source]]
-        for cache in self._caches:
-            cache[self._tables[target]] = cache[self._tables[source]]
+        self._caches.copy(self._tables[source], self._tables[target])
 
-    def rewind(self, sequence: int, tokens: int) -> None:
-        self._past[sequence] -= tokens
+    def checkpoint(self, sequence: int) -> None:
+        self._checkpoints[sequence] = self._past[sequence]
+        self._states.copy([sequence], [len(self._past) + sequence])
+
+    def rewind(self, sequence: int, tokens: int) -> int:
+        """A recurrent state can only go back to its checkpoint. Gives the number of further tokens that this lost."""
+        wanted = self._past[sequence] = self._past[sequence] - tokens
+        if tokens and self._states.block_bytes:
+            self._past[sequence] = self._checkpoints[sequence]
+            self._states.copy([len(self._past) + sequence], [sequence])
+        return wanted - self._past[sequence]
 
     def feed(self, tokens: Prompt, last: int = 1) -> Tensor:
         return self.feed_batch({0: len(tokens)}, tokens, last)[0]
@@ -112,11 +118,44 @@ class PagedDecoder:
             "block_indices_begins": [0, *itertools.accumulate(map(len, tables))],
             "max_context_len": max(lengths.values()),
         }
+        if self._states.block_bytes:
+            layout |= {
+                "la.past_lens": layout["past_lens"],
+                "la.block_indices": [block for sequence in batch for block in (sequence, sequence)],  # read, written
+                "la.block_indices_begins": list(range(0, 2 * len(batch) + 1, 2)),
+                "la.cache_interval": [0] * len(batch),
+            }
         feed = self._feeder.language_inputs(self._graph, tokens)
         feed |= {name: np.array(value, np.int32) for name, value in layout.items()}
         feed[_WANTED] = np.concatenate([np.arange(end - last, end) for end in ends])
         self._past = [lengths.get(sequence, past) for sequence, past in enumerate(self._past)]
         return torch.from_numpy(self._request.infer(feed)["logits"]).float().reshape(len(batch), last, -1)
+
+
+class _BlockTables:
+    """The inputs of a request whose names match a pattern. Each is a table of blocks."""
+
+    def __init__(self, request: ov.InferRequest, pattern: str) -> None:
+        self._request = request
+        self._blocks = {
+            port.get_any_name(): ov.Tensor(port.get_element_type(), port.get_partial_shape()[1:].get_shape())
+            for port in request.get_compiled_model().inputs
+            if re.fullmatch(pattern, port.get_any_name())
+        }
+        self._tables: list[NDArray[np.uint8]] = []
+        self.block_bytes: int = sum(block.byte_size for block in self._blocks.values())
+
+    def allocate(self, count: int) -> None:
+        self._tables = []
+        for name, block in self._blocks.items():
+            # Zeros that take memory only where they are used, since most answers end long before their limit.
+            table = np.frombuffer(mmap.mmap(-1, count * block.byte_size, access=mmap.ACCESS_COPY), np.uint8)
+            self._request.set_tensor(name, ov.Tensor(table, ov.Shape([count, *block.shape]), block.element_type))
+            self._tables.append(table.reshape(count, -1))
+
+    def copy(self, sources: list[int], targets: list[int]) -> None:
+        for table in self._tables:
+            table[targets] = table[sources]
 
 
 def _blocks(tokens: int) -> int:
@@ -127,6 +166,8 @@ def _with_wanted_tokens(graph: ov.Model, token_axis: int) -> ov.Model:
     """Run the head on chosen tokens only, as GenAI does: a long prompt's logits would take gigabytes."""
     result = graph.output("logits").get_node()
     producer = result.input_value(0).get_node()
+    while producer.get_type_name() in ("Multiply", "Tanh", "Divide"):  # a soft cap on the logits
+        producer = producer.input_value(0).get_node()
     port = (producer if producer.get_type_name() == "MatMul" else result).input(0)
     wanted = ops.parameter([-1], ov.Type.i64)
     wanted.output(0).set_names({_WANTED})

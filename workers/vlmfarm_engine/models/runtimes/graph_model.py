@@ -3,17 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from vlmfarm_engine.models.families.base.family import Family
 from vlmfarm_engine.models.families.base.feeder import GraphEmbedder
 from vlmfarm_engine.models.families.base.prompter import Embedder
-from vlmfarm_engine.models.graphs.compiled import CompiledGraphs, core, thread_settings
-from vlmfarm_engine.models.graphs.files import TEXT_EMBEDDINGS_GRAPH
+from vlmfarm_engine.models.graphs.compiled import CompiledGraphs, thread_settings
 from vlmfarm_engine.models.prompt import Prompt, continuation
 from vlmfarm_engine.models.runtimes.decoders import GraphDecoder, StatefulDecoder
 from vlmfarm_engine.samples.sample import Sample
@@ -49,13 +46,9 @@ class GraphModel:
     def _embedder(self) -> Embedder:
         return GraphEmbedder(self.family.feeder, CompiledGraphs(self._graphs, self._ov_config))
 
-    @cached_property
-    def _text_embedder(self) -> Any:
-        return core.compile_model(self._graphs / TEXT_EMBEDDINGS_GRAPH, "CPU", self._ov_config)
-
     def release(self) -> None:
         """Free the compiled graphs. The model can still be used, and then compiles them again."""
-        for name in ("decoder", "_embedder", "_text_embedder"):
+        for name in ("decoder", "_embedder"):
             vars(self).pop(name, None)
         release_freed_memory()
 
@@ -63,7 +56,7 @@ class GraphModel:
         return self.family.prompter.embed(sample, self._embedder)
 
     def embed_tokens(self, tokens: Sequence[int]) -> Tensor:
-        return torch.from_numpy(self._text_embedder(np.array([tokens], np.int64))[0][0]).float()
+        return self._embedder.embed_tokens(torch.tensor([tokens]))[0].float()
 
     def steps(self, prompt: Prompt, max_tokens: int) -> Iterator[tuple[int, Tensor]]:
         """Each token of the greedy answer as it comes, with the logits that chose it."""

@@ -87,7 +87,7 @@ def sample_sequences(
 def token_weights(batch: Batch) -> Tensor:
     """How much each token's error counts."""
     opening = torch.cat([torch.arange(length) < _OPENING_TOKENS for length in batch.layout.lengths])
-    return torch.where(batch.is_image | opening, _MINOR_WEIGHT, 1.0)
+    return torch.where(batch.layout.is_image | opening, _MINOR_WEIGHT, 1.0)
 
 
 def _kept(answers: list[list[int]], most_tokens: int) -> list[list[int]]:

@@ -83,7 +83,7 @@ def _served_prompts(
 
 
 def _scarcity_notice(sequences: Sequences) -> str | None:
-    widest = max(block.weight(block.output_projection).shape[1] for block in sequences.model.decoder.layers[0])
+    widest = max(inputs for _, inputs in sequences.model.decoder.shapes.values())
     distinct = len(sequences.chosen.own)
     if distinct >= _FEW_SAMPLES and sequences.tokens >= widest:
         return None

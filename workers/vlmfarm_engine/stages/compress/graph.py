@@ -1,7 +1,6 @@
 """Puts solved weights into the float language graph, in the form that NNCF writes."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,33 +17,30 @@ from vlmfarm_engine.stages.compress.streams import Solution
 _F16_LARGEST, _F16_SMALLEST_USEFUL = 65504.0, 2.0**-18
 
 
-def insert_weights(graph: ov.Model, solution: Solution, plan: Plan, output_projections: frozenset[str]) -> None:
+def insert_weights(graph: ov.Model, solution: Solution, plan: Plan, inputs: Iterable[Sequence[str]]) -> None:
     """Replaces every matrix of `graph`, and folds the inverse channel scales into the norms and the biases.
 
-    The inputs of `output_projections` need no folding here, since the rows before them hold it already. The graph
-    shares the solution's memory.
+    Each of `inputs` names projections that share their channel scales. Those of the others are in the rows before
+    them already. The graph shares the solution's memory.
     """
     weights = {weight.name: weight for weight in graph_weights(graph)}
     if unmatched := sorted(weights.keys() ^ solution.keys()):
         message = f"The exported language graph and the model differ in these matrices: {', '.join(unmatched[:5])}."
         raise VlmfarmError(ErrorCode.EXPORT_FAILED, message)
-    by_input: dict[int, list[Weight]] = defaultdict(list)
     for name, weight in weights.items():
         solved = solution[name]
         weight.consumer.input(weight.port).replace_source_output(_decompressed(weight, solved, plan[name]))
         for target in weight.consumer.output(0).get_target_inputs():
             if target.get_node().get_type_name() == "Add":  # the bias
                 _divide_constant(target.get_node(), solved.output_scales, f"{name}.bias")
-        if name not in output_projections:
-            by_input[weight.consumer.input_value(0).get_node().get_instance_id()].append(weight)
-    for group in by_input.values():
-        _divide_input(group, solution[group[0].name].input_scales)
+    for names in inputs:
+        _divide_input([weights[name] for name in names], solution[names[0]].input_scales)
 
 
 def _decompressed(weight: Weight, solved: Quantized, grid: Grid) -> Any:
     """Constant, Convert, Subtract the zero point, Multiply by the scale, Reshape, Convert."""
-    (rows, columns), name = weight.shape, f"{weight.name}.weight"
-    shape = [rows, columns // grid.group_size, grid.group_size] if grid.group_size else [rows, columns]
+    (*rows, columns), name = weight.stored_shape, f"{weight.name}.weight"
+    shape = [*rows, columns // grid.group_size, grid.group_size] if grid.group_size else [*rows, columns]
     per_group = [*shape[:-1], 1]
     scales = (solved.scales / solved.output_scales[:, None]).view(per_group).numpy()
     # A matrix that float16 cannot hold keeps float32 scales, and so stays finite.
@@ -59,7 +55,7 @@ def _decompressed(weight: Weight, solved: Quantized, grid: Grid) -> Any:
         node = ops.subtract(node, zero_points, name=f"{name}/zero_point/subtract")
     node = ops.multiply(node, ops.constant(scales.astype(real), name=f"{name}/scale"), name=f"{name}/fq_weights_1")
     if grid.group_size:
-        whole = ops.constant(np.array([rows, columns], np.int64), name=f"{name}/shape")
+        whole = ops.constant(np.array([*rows, columns], np.int64), name=f"{name}/shape")
         node = ops.reshape(node, whole, special_zero=False, name=f"{name}/reshape")
     wanted = weight.consumer.input_value(weight.port).get_element_type()
     return ops.convert(node, wanted, name=f"{name}/fq_weights_1/convert").output(0)

@@ -1,4 +1,6 @@
-"""The head in int8. At eight bits, calibration gains it nothing."""
+"""Plain rounding, for the head and the routers in int8. At eight bits, calibration gains them nothing."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,9 +11,13 @@ from vlmfarm_engine.stages.compress.solver.quantized import Grid, Quantized, pac
 _ROWS = 1024
 
 
-def round_head(weight: Tensor, norm_weight: Tensor, grid: Grid) -> Quantized:
-    """`norm_weight` is that of the norm before the head. It stands in for the size of the inputs."""
-    input_scales = channel_scales([weight], norm_weight.square())
+def round_head(weight: Tensor, norm: Callable[[Tensor], Tensor], grid: Grid) -> Quantized:
+    """What the norm before the head does to inputs of one size stands in for the size of the real ones."""
+    signs = 1 - 2.0 * (torch.arange(weight.shape[1]) % 2)
+    return round_rows(weight, channel_scales([weight], norm(signs).square()), grid)
+
+
+def round_rows(weight: Tensor, input_scales: Tensor, grid: Grid) -> Quantized:
     codes = torch.empty(weight.shape, dtype=torch.uint8)
     scales, zero_points, losses, energies = torch.empty(4, len(weight), 1)
     for start in range(0, len(weight), _ROWS):

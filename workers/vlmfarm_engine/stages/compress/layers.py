@@ -3,7 +3,7 @@
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import astuple
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from safetensors.torch import load_file, save_file
@@ -32,6 +32,7 @@ class LayerSolver:
 
     def __init__(self, sequences: Sequences, beams: int, shared: ObjectStore | None, context: JobContext) -> None:
         self._sequences, self._beams, self._shared, self._context = sequences, beams, shared, context
+        self._round_head = cache(partial(round_head, sequences.model.decoder.head.weight, sequences.model.decoder.norm))
 
     def solve(self, plan: Plan) -> Solution:
         """The solution's tensors are memory-mapped. A layer depends on the plan of itself and the layers before it."""
@@ -65,7 +66,7 @@ class LayerSolver:
                 part = f"layer {layer + 1} of {depth}" if layer < depth else "the head"
                 self._context.progress.advance((layer + 1) / len(prefixes), f"{done} {part}")
         if plan[HEAD].bits == 8:
-            solutions.append({HEAD: round_head(decoder.head.weight, decoder.norm.weight, plan[HEAD])})
+            solutions.append({HEAD: self._round_head(plan[HEAD])})
         return {name: solved for solution in solutions for name, solved in solution.items()}
 
     # Shared layers only save time, so a store that is down, or a damaged layer, does not stop the job.

@@ -11,16 +11,15 @@ from openvino import opset13 as ops
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.manifest import Layer
-from vlmfarm_core.spec import FIXED_GROUP_SIZES, NNCF_ALGORITHMS, PER_CHANNEL, Quantization
+from vlmfarm_core.spec import FIXED_GROUP_SIZES, NNCF_ALGORITHMS, Quantization
 from vlmfarm_engine.compat.nncf import compress_weights_quietly, recording_awq_targets
 from vlmfarm_engine.compat.openvino import decompression_of
 from vlmfarm_engine.models.families.base.feeder import GraphFeeder
 from vlmfarm_engine.models.graphs.weights import Weight, graph_weights
 from vlmfarm_engine.models.prompt import Prompt
-from vlmfarm_engine.stages.compress.plan import GROUP_SIZES
+from vlmfarm_engine.stages.compress.plan import GROUP_SIZES, largest_group_size
 
 _FLOAT_FORMATS: dict[str, type[np.floating[Any]]] = {"fp32": np.float32, "fp16": np.float16}
-_DEFAULT_GROUP_SIZES = FIXED_GROUP_SIZES | {"cb4": PER_CHANNEL, "int3": 64, "int2": 64}
 _NO_LAYERS = 1e-12  # NNCF reads a ratio of 0 as "not given"
 
 
@@ -71,7 +70,7 @@ def _options(recipe: Quantization, widths: set[int]) -> dict[str, Any]:
 
 def _grouping(recipe: Quantization, widths: set[int]) -> tuple[int, str]:
     """The group size, and what becomes of a layer that it does not divide. Only `ignore` leaves one in float."""
-    size = recipe.group_size or _DEFAULT_GROUP_SIZES.get(recipe.weight_format, GROUP_SIZES[0])
+    size = largest_group_size(recipe)
     is_ours_to_choose = recipe.group_size is None and recipe.weight_format not in FIXED_GROUP_SIZES
     if is_ours_to_choose and recipe.weight_format in ("fp4", "fp8_e4m3"):
         size = math.gcd(size, *widths)  # their backup precision has the same groups, which NNCF never adjusts
@@ -88,7 +87,9 @@ def _grouping(recipe: Quantization, widths: set[int]) -> tuple[int, str]:
 def _convert_floats(graph: ov.Model, dtype: type[np.floating[Any]]) -> None:
     for weight in graph_weights(graph):
         if weight.values.get_element_type() != ov.Type(np.dtype(dtype)):
-            values = ops.constant(weight.rows().astype(dtype), name=weight.values.get_friendly_name())
+            values = ops.constant(
+                weight.rows().astype(dtype).reshape(weight.stored_shape), name=weight.values.get_friendly_name()
+            )
             source = values if dtype is np.float32 else decompression_of(values)
             weight.consumer.input(weight.port).replace_source_output(source.output(0))
 

@@ -1,6 +1,5 @@
 """How much an error in each output of each projection moves the model's predictions."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
@@ -8,8 +7,8 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.nn.functional import kl_div
 
+from vlmfarm_engine.models.divergence import compare_logits
 from vlmfarm_engine.models.float_model.batch import Batch
 from vlmfarm_engine.models.float_model.decoder import FloatDecoder
 from vlmfarm_engine.models.graphs.weights import HEAD
@@ -28,47 +27,40 @@ def output_sensitivities(sequences: Sequences, scratch: Path) -> dict[str, Tenso
 
     An error e in the outputs raises the KL by about ½ Σ F[o] e[o]².
     """
-    totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros(()))
-    random = torch.Generator().manual_seed(0)
+    decoder, random = sequences.model.decoder, torch.Generator().manual_seed(0)
+    totals = {
+        name: torch.zeros(shape[0]) for name, shape in (decoder.shapes | {HEAD: decoder.head.weight.shape}).items()
+    }
 
-    def watch(name: str, output: Tensor) -> None:
+    def watch(name: str, output: Tensor, rows: slice = slice(None)) -> None:
         def add(gradient: Tensor) -> None:
-            totals[name] = totals[name] + gradient.flatten(0, -2).square().sum(0)
+            totals[name][rows] += gradient.flatten(0, -2).square().sum(0)
 
         output.register_hook(add)
 
-    decoder = sequences.model.decoder
     for batch, _ in islice(sequences.batches(), _BATCHES):
-        context = decoder.context(batch.layout)
+        hidden, calls = decoder.start(batch.embeds, batch.layout, batch.layer_inputs)
         # Only the layers' inputs are kept. Each layer is run again on the way back, so memory follows one layer.
         with SpillStore(scratch) as store:
-            hidden = batch.embeds
-            for index in range(len(decoder.layers)):
-                store[index] = hidden
-                hidden = decoder.run_layer(index, hidden, context, batch.layer_inputs)
+            for layer in decoder.layers:
+                store[layer.index] = hidden
+                hidden = layer.run(hidden, calls[layer.index])
             gradient = _score_gradient(decoder, batch, hidden, random, watch)
-            for index in reversed(range(len(decoder.layers))):
+            for layer in reversed(decoder.layers):
                 with torch.enable_grad():
-                    hidden = inputs = store[index].detach().requires_grad_()
-                    for block in decoder.layers[index]:
-                        hidden = replace(block, observe=watch)(hidden, context)
+                    inputs = store[layer.index].detach().requires_grad_()
+                    hidden = replace(layer, observe=watch).run(inputs, calls[layer.index])
                     (gradient,) = torch.autograd.grad(hidden, inputs, gradient)
-    return dict(totals)
+    return totals
 
 
 def layers_divergence(sequences: Sequences, plan: Plan, solution: Solution) -> float:
     """The KL that the solved layers really add, without the head, summed over the tokens of `output_sensitivities`."""
     decoder, total = sequences.model.decoder, 0.0
     for batch, _ in islice(sequences.batches(), _BATCHES):
-        hidden, context = batch.embeds, decoder.context(batch.layout)
-        for index, layer in enumerate(decoder.layers):
-            for block in layer:
-                hidden = with_solved(block, block.projections, plan, solution)(hidden, context)
-            if index < len(batch.layer_inputs):
-                hidden = hidden + batch.layer_inputs[index]
-        streams = hidden, decoder.run(batch.embeds, batch.layout, batch.layer_inputs)
-        actual, expected = (decoder.logits(stream[batch.layout.predicts]).log_softmax(-1) for stream in streams)
-        total += float(kl_div(actual, expected, reduction="sum", log_target=True))
+        solved = (with_solved(layer, plan, solution) for layer in decoder.layers)
+        streams = (decoder.run(batch.embeds, batch.layout, batch.layer_inputs, own) for own in (None, solved))
+        total += compare_logits(*(decoder.logits(stream[batch.layout.predicts]) for stream in streams))[0]
     return total
 
 

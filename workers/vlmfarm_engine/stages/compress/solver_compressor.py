@@ -1,13 +1,18 @@
 """Our solver as a `Compressor`: plans a grid for each projection, solves them, and writes the graph."""
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-from vlmfarm_core.manifest import Layer
+import torch
+
+from vlmfarm_core.manifest import Layer, SolverStep
 from vlmfarm_core.spec import Quantization
+from vlmfarm_engine.models.experts import DOWN, GATE, UP
+from vlmfarm_engine.models.float_model.structure import BlockOutput, RoutedExperts, SharedInput, Step
 from vlmfarm_engine.models.graphs.compiled import core, save_graph
-from vlmfarm_engine.models.graphs.weights import HEAD
+from vlmfarm_engine.models.graphs.weights import HEAD, graph_weights
 from vlmfarm_engine.models.matmul import bf16_matmuls
 from vlmfarm_engine.stages.calibrate.effort import effort_of
 from vlmfarm_engine.stages.calibrate.sequences import Sequences
@@ -18,6 +23,7 @@ from vlmfarm_engine.stages.compress.allocation import (
     smallest_plan,
 )
 from vlmfarm_engine.stages.compress.graph import insert_weights
+from vlmfarm_engine.stages.compress.head import round_rows
 from vlmfarm_engine.stages.compress.layers import LayerSolver
 from vlmfarm_engine.stages.compress.plan import Plan, backup_grid, first_grid
 from vlmfarm_engine.stages.compress.sensitivity import layers_divergence, output_sensitivities
@@ -49,24 +55,27 @@ class SolverCompressor:
         self._on_progress = context.progress.advance
         self._layers = LayerSolver(sequences, effort_of(recipe).beams, shared, context)
         self._decoder = sequences.model.decoder
-        blocks = [block for layer in self._decoder.layers for block in layer]
-        self._output_projections = frozenset(block.full_name(block.output_projection) for block in blocks)
-        self._shapes = {
-            block.full_name(projection): block.weight(projection).shape
-            for block in blocks
-            for projection in block.projections
-        }
+        self._shapes: dict[str, Sequence[int]] = dict(self._decoder.shapes)
         if recipe.all_layers:
             self._shapes[HEAD] = self._decoder.head.weight.shape
-        self._first_plan = self._with_head({name: first_grid(shape[1], recipe) for name, shape in self._shapes.items()})
+        grids = {name: first_grid(rows, columns, recipe) for name, (rows, columns) in self._shapes.items()}
+        self._first_plan = self._with_head(grids)
 
     def write(self, float_graph: Path, target: Path, error_share: float) -> list[Layer]:
         plan = self._with_head(self._plan(error_share))
-        solution = self._layers.solve(plan)
-        graph = core.read_model(float_graph)
-        insert_weights(graph, solution, plan, self._output_projections)
+        solution, graph, int8 = self._layers.solve(plan), core.read_model(float_graph), backup_grid(self._recipe)
+        # What is no linear module of a layer, such as a router that is a bare tensor.
+        others = {
+            weight.name: round_rows(torch.from_numpy(weight.rows()), torch.ones(weight.shape[1]), int8)
+            for weight in graph_weights(graph)
+            if weight.name not in solution
+        }
+        plan, solution = plan | dict.fromkeys(others, int8), solution | others
+        steps = [step for layer in self._decoder.structure for step in layer.steps]
+        insert_weights(graph, solution, plan, [(HEAD,), *filter(None, map(_unfolded, steps))])
         save_graph(graph, target)
-        rounded = {HEAD} if plan[HEAD].bits == 8 else set()
+        rounded = others.keys() | ({HEAD} if plan[HEAD].bits == 8 else set())
+        skipped = {name: parts for step in steps for name, parts in _skipped(step).items()}
         return [
             Layer(
                 name=name,
@@ -74,6 +83,7 @@ class SolverCompressor:
                 group_size=grid.group_size,
                 method="rounding" if name in rounded else self._recipe.method,
                 error=None if name in rounded else solution[name].error,
+                skipped=skipped.get(name, []),
             )
             for name, grid in plan.items()
         ]
@@ -104,3 +114,21 @@ class SolverCompressor:
             name: ProjectionCost((rows, columns), self._first_plan[name], kl[name])
             for name, (rows, columns) in self._shapes.items()
         }
+
+
+def _unfolded(step: Step) -> tuple[str, ...]:
+    """The projections whose input the graph must still divide by their channel scales."""
+    if isinstance(step, SharedInput):
+        return step.names
+    return (step.name,) if isinstance(step, BlockOutput) and not step.source else ()
+
+
+def _skipped(step: Step) -> dict[str, list[SolverStep]]:
+    """What the layer's shape does not allow."""
+    if isinstance(step, RoutedExperts):
+        shared: list[SolverStep] = ["channel_scales"]
+        return {f"{step.name}.{GATE}": shared, f"{step.name}.{UP}": shared, f"{step.name}.{DOWN}": ["residual_fit"]}
+    if isinstance(step, BlockOutput):
+        allowed: dict[SolverStep, object] = {"scale_folding": step.source, "residual_fit": step.adds_to_residual}
+        return {step.name: [part for part, is_allowed in allowed.items() if not is_allowed]}
+    return {}

@@ -1,155 +1,203 @@
-"""Passes the calibration tokens through the float model and the compressed one side by side, a block at a time.
+"""Passes the calibration tokens through the float model and the compressed one side by side, a step at a time.
 
 Each projection is fitted to give the float model's outputs from the compressed model's inputs, so it makes up for the
 errors of the layers before it.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from vlmfarm_engine.models.experts import DOWN, GATE, UP
 from vlmfarm_engine.models.float_model.batch import Batch, Layout
-from vlmfarm_engine.models.float_model.decoder import AttentionContext, Block, FloatDecoder
+from vlmfarm_engine.models.float_model.decoder import FloatDecoder
+from vlmfarm_engine.models.float_model.layer import DecoderLayer, Forwards, LayerCall
+from vlmfarm_engine.models.float_model.structure import BlockOutput, RoutedExperts, SharedInput
 from vlmfarm_engine.models.graphs.weights import HEAD
 from vlmfarm_engine.stages.calibrate.sequences import token_weights
+from vlmfarm_engine.stages.compress.experts import RoutedTokens, solve_experts
 from vlmfarm_engine.stages.compress.plan import Plan
-from vlmfarm_engine.stages.compress.solver.moments import Moments, TokenBatch
-from vlmfarm_engine.stages.compress.solver.problem import LayerProblem, regularize
-from vlmfarm_engine.stages.compress.solver.quantized import Grid, Quantized
+from vlmfarm_engine.stages.compress.solver.fitting import Fitter
+from vlmfarm_engine.stages.compress.solver.moments import TokenBatch
+from vlmfarm_engine.stages.compress.solver.quantized import Quantized
 from vlmfarm_engine.system.scratch import SpillStore
 
 Solution = dict[str, Quantized]
 """By the projection's full name."""
 
-_TRIAL_TOKENS = 160
-"""Of each held-out sample."""
+
+def with_solved(layer: DecoderLayer, plan: Plan, solution: Mapping[str, Quantized]) -> DecoderLayer:
+    solved = layer.weights.keys() & solution.keys()
+    return replace(layer, replaced={name: cache(partial(solution[name].dequantized, plan[name])) for name in solved})
+
+
+class _Stream:
+    """One model's activations for every batch: the next layer's input, and the outputs of its finished blocks.
+
+    To reach a projection, the layer runs again from its start, with those outputs in place of the blocks.
+    """
+
+    def __init__(self, store: SpillStore) -> None:
+        self._store = store
+        self._calls: list[list[LayerCall]] = []
+        self.finished: list[BlockOutput] = []
+
+    def add(self, hidden: Tensor, calls: list[LayerCall]) -> None:
+        """The calls' inputs are in the store already."""
+        self._store[self, len(self._calls)] = hidden
+        self._calls.append([replace(call, inputs=dict.fromkeys(call.inputs, torch.empty(0))) for call in calls])
+
+    def hidden(self, batch: int) -> Tensor:
+        return self._store[self, batch]
+
+    def residual(self, batch: int) -> Tensor:
+        """With what the finished blocks have added to it directly."""
+        added = (self._store[self, batch, place] for place, step in enumerate(self.finished) if step.adds_to_residual)
+        return sum((own.flatten(0, -2) for own in added), self.hidden(batch))
+
+    def inputs_of(self, layer: DecoderLayer, name: str, batch: int) -> tuple[Tensor, ...]:
+        return layer.inputs_of(name, self.hidden(batch), self._call(layer, batch), self._known(batch))
+
+    def next_output(self, batch: int) -> Tensor:
+        return self._store[self, batch, len(self.finished)].flatten(0, -2)
+
+    def set_next_output(self, batch: int, output: Tensor) -> None:
+        self._store[self, batch, len(self.finished)] = output
+
+    def advance(self, layer: DecoderLayer) -> None:
+        for batch in range(len(self._calls)):
+            self._store[self, batch] = layer.run(self.hidden(batch), self._call(layer, batch), self._known(batch))
+        self.finished = []
+
+    def _call(self, layer: DecoderLayer, batch: int) -> LayerCall:
+        call = self._calls[batch][layer.index]
+        return replace(call, inputs={name: self._store[name, batch, layer.index] for name in call.inputs})
+
+    def _known(self, batch: int) -> Forwards:
+        def stored(place: int, /, *_: Any, **__: Any) -> Any:
+            output = self._store[self, batch, place]
+            return (output, None) if self.finished[place].returns_pair else output
+
+        return {step.block: partial(stored, place) for place, step in enumerate(self.finished)}
 
 
 class ActivationStreams:
-    """`batches` come with whether they are held out: used first to choose the regularization, and only then fitted."""
+    """`batches` come with whether they are held out."""
 
     def __init__(
         self, decoder: FloatDecoder, batches: Iterable[tuple[Batch, bool]], store: SpillStore, beams: int
     ) -> None:
-        self._decoder, self._store, self._beams = decoder, store, beams
+        self._decoder, self._store = decoder, store
+        self._float, self._compressed = _Stream(store), _Stream(store)
         self._layouts: list[Layout] = []
         self._weights: list[Tensor] = []
-        self._added_layers: list[int] = []
-        self._fitted: list[int] = []
-        self._held_out: list[int] = []
+        held_out = {}
         for index, (batch, is_held_out) in enumerate(batches):
-            (self._held_out if is_held_out else self._fitted).append(index)
+            if is_held_out:
+                held_out[index] = batch.layout.lengths
             self._layouts.append(batch.layout)
             self._weights.append(token_weights(batch))
-            self._added_layers.append(len(batch.layer_inputs))
-            store["float", index] = store["compressed", index] = batch.embeds
-            for layer, added in enumerate(batch.layer_inputs):
-                store[layer, index] = added
+            for stream in (self._float, self._compressed):  # Each has its own place for keys that layers share.
+                hidden, calls = decoder.start(batch.embeds, batch.layout, batch.layer_inputs)
+                stream.add(hidden, calls)
+            for layer, call in enumerate(calls):
+                for name, tensor in call.inputs.items():
+                    store[name, index, layer] = tensor.clone()
+        self._batches = range(len(self._layouts))
+        self._fitter = Fitter([index for index in self._batches if index not in held_out], held_out, beams)
 
-    def solve(self, layer: int, plan: Plan) -> Solution:
+    def solve(self, index: int, plan: Plan) -> Solution:
         """Solves the next layer, and moves both streams past it."""
-        solution: Solution = {}
-        for block in self._decoder.layers[layer]:
-            solution |= self._solve_input_projections(block, plan)
-            solution |= self._solve_output_projection(block, plan, solution)
-        self._add_layer_inputs(layer)
+        layer, solution = self._decoder.layers[index], Solution()
+        for step in self._decoder.structure[index].steps:
+            match step:
+                case SharedInput():
+                    solution |= self._solve_shared_input(step, layer, plan, solution)
+                case BlockOutput():
+                    solution |= self._solve_block_output(step, layer, plan, solution)
+                case RoutedExperts():
+                    solution |= self._solve_experts(step, layer, plan, solution)
+        self.replay(index, plan, solution)
         return solution
 
-    def replay(self, layer: int, plan: Plan, solution: Solution) -> None:
-        """Move the streams past a layer that was solved before. They end bit for bit where `solve` left them."""
-        for block in self._decoder.layers[layer]:
-            compressed = with_solved(block, block.projections, plan, solution)
-            for index, context in self._contexts():
-                self._store["float", index] = block(self._store["float", index], context)
-                self._store["compressed", index] = compressed(self._store["compressed", index], context)
-        self._add_layer_inputs(layer)
+    def replay(self, index: int, plan: Plan, solution: Solution) -> None:
+        """Moves the streams past a solved layer. They end bit for bit the same, whenever it was solved."""
+        self._float.advance(layer := self._decoder.layers[index])
+        self._compressed.advance(with_solved(layer, plan, solution))
 
     def solve_head(self, plan: Plan) -> Solution:
         """After the last layer. Only the tokens that predict an answer's count."""
-        weights = [own * layout.predicts for own, layout in zip(self._weights, self._layouts, strict=True)]
-        return self._solve_after_norm(self._decoder.norm, {HEAD: self._decoder.head.weight}, plan, weights)
 
-    def _solve_input_projections(self, block: Block, plan: Plan) -> Solution:
-        weights = {block.full_name(projection): block.weight(projection) for projection in block.input_projections}
-        return self._solve_after_norm(block.norm, weights, plan, self._weights)
+        def tokens(batch: int) -> TokenBatch:
+            inputs, exact = (self._decoder.norm(stream.hidden(batch)) for stream in (self._compressed, self._float))
+            return TokenBatch(inputs, exact - inputs, self._weights[batch] * self._layouts[batch].predicts)
 
-    def _solve_after_norm(
-        self, norm: Callable[[Tensor], Tensor], named: Mapping[str, Tensor], plan: Plan, token_weights: list[Tensor]
-    ) -> Solution:
-        def tokens(index: int) -> TokenBatch:
-            inputs = norm(self._store["compressed", index])
-            return TokenBatch(inputs, norm(self._store["float", index]) - inputs, token_weights[index])
+        return {HEAD: self._fitter.solve_shared_input(tokens, [self._decoder.head.weight], [plan[HEAD]])[0]}
 
-        weights, grids = list(named.values()), [plan[name] for name in named]
-        solved = self._problem(tokens, weights, grids).solve_input_projections(weights, grids)
-        return dict(zip(named, solved, strict=True))
+    def _solve_shared_input(self, step: SharedInput, layer: DecoderLayer, plan: Plan, solution: Solution) -> Solution:
+        compressed = with_solved(layer, plan, solution)
 
-    def _solve_output_projection(self, block: Block, plan: Plan, solution: Solution) -> Solution:
-        name, source = block.full_name(block.output_projection), block.full_name(block.input_projections[-1])
-        weight, bias, source_rows = (
-            block.weight(block.output_projection),
-            block.bias(block.output_projection),
-            block.source_rows(),
-        )
-        self._mix(block, with_solved(block, block.input_projections, plan, solution))
+        def tokens(batch: int) -> TokenBatch:
+            (inputs,) = self._compressed.inputs_of(compressed, step.names[0], batch)
+            (exact,) = self._float.inputs_of(layer, step.names[0], batch)
+            return TokenBatch(inputs.flatten(0, -2), (exact - inputs).flatten(0, -2), self._weights[batch])
 
-        def tokens(index: int) -> TokenBatch:
-            missing = self._store["float", index] - self._store["compressed", index]
-            return TokenBatch(
-                self._store["mixed", index], missing if bias is None else missing - bias, self._weights[index]
-            )
+        weights, grids = [layer.weights[name] for name in step.names], [plan[name] for name in step.names]
+        return dict(zip(step.names, self._fitter.solve_shared_input(tokens, weights, grids), strict=True))
 
-        problem = self._problem(tokens, [weight], [plan[name]], source_rows)
-        output_scales = torch.ones_like(solution[source].output_scales).index_copy(0, source_rows, problem.scales)
-        solved = {
-            name: problem.solve_output_projection(weight, plan[name]),
-            source: replace(solution[source], output_scales=output_scales),
-        }
-        compressed = with_solved(block, [block.output_projection], plan, solved)
-        for index in range(len(self._layouts)):
-            written = compressed.project(block.output_projection, self._store["mixed", index])
-            self._store["compressed", index] = self._store["compressed", index] + written
+    def _solve_block_output(self, step: BlockOutput, layer: DecoderLayer, plan: Plan, solution: Solution) -> Solution:
+        name, bias = step.name, layer.part(step.name).bias
+        self._run_up_to(name, layer, with_solved(layer, plan, solution))
+
+        def tokens(batch: int) -> TokenBatch:
+            wanted = self._float.next_output(batch)
+            if step.adds_to_residual:
+                wanted = wanted + self._float.residual(batch) - self._compressed.residual(batch)
+            inputs = self._store["mixed", batch].flatten(0, -2)
+            return TokenBatch(inputs, wanted if bias is None else wanted - bias, self._weights[batch])
+
+        solved = {name: self._fitter.solve_for_outputs(tokens, layer.weights[name], plan[name], step.source_rows)}
+        compressed = with_solved(layer, plan, solved)
+        for batch in self._batches:
+            self._compressed.set_next_output(batch, compressed.project(name, self._store["mixed", batch]))
+        for stream in (self._float, self._compressed):
+            stream.finished.append(step)
+        if step.source:
+            folded = solution[step.source].output_scales.index_copy(0, step.source_rows, solved[name].input_scales)
+            solved[step.source] = replace(solution[step.source], output_scales=folded)
         return solved
 
-    def _problem(
-        self,
-        tokens: Callable[[int], TokenBatch],
-        weights: list[Tensor],
-        grids: list[Grid],
-        source_rows: Tensor | None = None,
-    ) -> LayerProblem:
-        rows, columns = weights[0].shape
-        moments = Moments(columns, columns if source_rows is None else rows)
-        for index in self._fitted:
-            moments.accumulate(tokens(index))
-        held_out = [
-            sample
-            for index in self._held_out
-            for sample in tokens(index).by_sample(self._layouts[index].lengths, _TRIAL_TOKENS)
-        ]
-        regularization = regularize(moments, held_out, weights, grids, source_rows)
-        for index in self._held_out:
-            moments.accumulate(tokens(index))
-        return LayerProblem(moments, weights, regularization, source_rows, self._beams)
+    def _run_up_to(self, name: str, layer: DecoderLayer, compressed: DecoderLayer) -> None:
+        """The float stream goes through this projection, and the compressed one stops before it."""
+        for batch in self._batches:
+            self._float.set_next_output(batch, layer.project(name, *self._float.inputs_of(layer, name, batch)))
+            (self._store["mixed", batch],) = self._compressed.inputs_of(compressed, name, batch)
 
-    def _mix(self, block: Block, compressed: Block) -> None:
-        """Move the float stream past the block, and the compressed one up to its output projection."""
-        for index, context in self._contexts():
-            self._store["float", index] = block(self._store["float", index], context)
-            self._store["mixed", index] = compressed.mix(block.norm(self._store["compressed", index]), context)
-
-    def _add_layer_inputs(self, layer: int) -> None:
-        for index, depth in enumerate(self._added_layers):
-            if layer < depth:
-                for stream in ("float", "compressed"):
-                    self._store[stream, index] = self._store[stream, index] + self._store[layer, index]
-
-    def _contexts(self) -> Iterator[tuple[int, AttentionContext]]:
-        return enumerate(map(self._decoder.context, self._layouts))
-
-
-def with_solved(block: Block, projections: Iterable[str], plan: Plan, solution: Mapping[str, Quantized]) -> Block:
-    names = {projection: block.full_name(projection) for projection in projections}
-    return block.with_weights({short: solution[name].dequantized(plan[name]) for short, name in names.items()})
+    def _solve_experts(self, step: RoutedExperts, layer: DecoderLayer, plan: Plan, solution: Solution) -> Solution:
+        compressed, names = with_solved(layer, plan, solution), {own: f"{step.name}.{own}" for own in (GATE, UP, DOWN)}
+        sizes = list(map(len, self._weights))
+        inputs, exact = self._store.zeros(2, sum(sizes), layer.shape(names[GATE])[1])
+        routes = []
+        for batch, own, float_own in zip(self._batches, inputs.split(sizes), exact.split(sizes), strict=True):
+            own[:], *route = self._compressed.inputs_of(compressed, step.name, batch)
+            float_own[:] = self._float.inputs_of(layer, step.name, batch)[0]
+            routes.append(route)
+        is_held_out = torch.tensor([batch in self._fitter.held_out for batch in self._batches])
+        solved = solve_experts(
+            RoutedTokens(
+                inputs,
+                exact,
+                torch.cat(self._weights),
+                is_held_out.repeat_interleave(torch.tensor(sizes)),
+                *map(torch.cat, zip(*routes, strict=True)),
+            ),
+            {own: layer.weights[name] for own, name in names.items()},
+            layer.part(step.name).act_fn,
+            {own: plan[name] for own, name in names.items()},
+            self._fitter.beams,
+        )
+        return {names[own]: one for own, one in solved.items()}

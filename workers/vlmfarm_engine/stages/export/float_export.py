@@ -16,6 +16,7 @@ from vlmfarm_engine.compat.openvino import temporary_files_in
 from vlmfarm_engine.compat.transformers import save_tokenizer
 from vlmfarm_engine.models.chat_template import adds_start_token, with_start_token
 from vlmfarm_engine.models.families.base.configs import GENERATION_CONFIG
+from vlmfarm_engine.models.families.base.dense_experts import make_experts_dense
 from vlmfarm_engine.models.families.base.family import Family, open_family
 from vlmfarm_engine.models.graphs.files import (
     LANGUAGE_GRAPH,
@@ -53,6 +54,7 @@ def export_float(folder: Path, out_dir: Path) -> None:
 
 def _trace_graphs(family: Family, out_dir: Path) -> None:
     model = family.load_torch_model()
+    make_experts_dense(model.decoder)
     family.exporter.export_config(model, out_dir)
     family.exporter.export_vision(model, out_dir)
     family.exporter.export_language(model, out_dir)

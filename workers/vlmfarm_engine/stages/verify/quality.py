@@ -6,9 +6,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from vlmfarm_core.manifest import Example, Quality
+from vlmfarm_engine.models.divergence import compare_logits
 from vlmfarm_engine.models.families.base.family import Family
 from vlmfarm_engine.models.prompt_lengths import with_lengths
 from vlmfarm_engine.models.runtimes.graph_model import answer_text
@@ -23,7 +22,6 @@ from vlmfarm_engine.stages.verify.verdicts import Requirements, grade, verdict_r
 
 # A round has at least this many samples, and up to twice as many if their prompts are short.
 ROUND_SAMPLES, _ROUND_TOKENS = 4, 3000
-_ROWS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -148,15 +146,6 @@ class QualityMeter:
         quality.verdict = grade(quality, bool(runaways))
         quality.decided = bool(runaways) or len(set(verdict_range(quality))) == 1
         return Measurement(quality, scored, runaways)
-
-
-def compare_logits(expected: Tensor, actual: Tensor) -> tuple[float, int]:
-    """The sum of KL(expected ‖ actual) over the rows, and the number of rows with the same first choice."""
-    divergence = 0.0
-    for ours, theirs in zip(expected.split(_ROWS_AT_ONCE), actual.split(_ROWS_AT_ONCE), strict=True):
-        logs = ours.log_softmax(-1)
-        divergence += float((logs.exp() * (logs - theirs.log_softmax(-1))).sum(-1).double().sum())
-    return divergence, int((expected.argmax(-1) == actual.argmax(-1)).sum())
 
 
 def example_of(family: Family, sample: Sample, float_reply: Reply, reply: Reply) -> Example:

@@ -73,7 +73,7 @@ def _check_structure(bundle: Path, float_export: Path, baseline: Baseline) -> It
     weights = read_weights(bundle)
     yield check_precision(weights, baseline.spec.quantization, baseline.spec.quality.smallest)
     yield check_magnitudes(weights, read_weights(float_export))
-    yield check_paged_nodes(bundle, baseline.source.configs.text.num_hidden_layers)
+    yield check_paged_nodes(bundle, baseline.source.configs.attention_layers)
     yield check_processor(bundle, baseline.source, baseline.selection.pictured)
     yield check_tokenizers(bundle, baseline.source)
     yield _check_paged_logits(bundle, baseline)

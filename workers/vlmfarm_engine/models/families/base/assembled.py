@@ -1,6 +1,6 @@
 """Parts for a checkpoint that comes with its own code. We assemble it from transformers' modules instead.
 
-Such a model is a SigLIP tower in front of Qwen2, whose settings lie at the top level of config.json.
+Most such models are a SigLIP tower in front of Qwen2, whose settings lie at the top level of config.json.
 """
 
 import copy
@@ -24,7 +24,7 @@ from vlmfarm_engine.models.families.base.prompter import Prompter
 from vlmfarm_engine.models.families.base.torch_model import TorchModel
 from vlmfarm_engine.system.errors import wrap_errors
 
-# optimum-intel reads config.json through transformers, which knows neither model type. A bundle has this class for
+# optimum-intel reads config.json through transformers, which knows none of these model types. A bundle has this class for
 # it, in place of the checkpoint's code.
 CONFIG_MODULE = '''"""Lets transformers read config.json. Written by vlmfarm."""
 
@@ -53,13 +53,9 @@ class AssembledConfigs(Configs):
         """The arguments of `SiglipVisionConfig`."""
 
     @cached_property
-    def settings(self) -> dict[str, Any]:
-        return self.read_json("config.json")
-
-    @cached_property
     def model(self) -> Any:
         with wrap_errors("Cannot use config.json"):
-            return Qwen2Config(**_without(self.settings, "model_type", "auto_map", "vision_config"))
+            return Qwen2Config(**without(self.settings, "model_type", "auto_map", "vision_config"))
 
     @property
     def text(self) -> Any:
@@ -71,12 +67,10 @@ class AssembledConfigs(Configs):
             settings = self.vision_settings()
             if not (kind := settings.get("model_type") or "siglip").startswith(("siglip", "idefics")):
                 raise VlmfarmError(ErrorCode.UNSUPPORTED_MODEL, f"The vision tower is {kind!r}, not SigLIP.")
-            return SiglipVisionConfig(**_without(settings, "model_type", "auto_map"))
+            return SiglipVisionConfig(**without(settings, "model_type", "auto_map"))
 
 
 class AssembledPrompter(Prompter):
-    configs: AssembledConfigs
-
     @abstractmethod
     def load_image_processor(self) -> Any:
         """An object whose `to_dict()` gives the bundle's preprocessor_config.json."""
@@ -114,7 +108,10 @@ class AssembledTorchModel(TorchModel):
 
 
 class AssembledExporter(Exporter):
-    configs: AssembledConfigs
+    config_module = CONFIG_MODULE
+
+    def vision_settings(self) -> dict[str, Any]:
+        return dict(self.configs.vision.to_diff_dict())
 
     def export_config(self, model: TorchModel, out_dir: Path) -> None:
         """Written with the processor, since the config of another tool's export names the checkpoint's code too."""
@@ -124,9 +121,9 @@ class AssembledExporter(Exporter):
         processor.tokenizer.save_pretrained(out_dir)
         _write_json(out_dir / "preprocessor_config.json", processor.image_processor.to_dict())
         own_class = {"AutoConfig": "configuration_bundle.BundleConfig"}
-        settings = self.configs.settings | {"vision_config": self.configs.vision.to_diff_dict(), "auto_map": own_class}
+        settings = self.configs.settings | {"vision_config": self.vision_settings(), "auto_map": own_class}
         _write_json(out_dir / "config.json", settings)
-        code = CONFIG_MODULE.format(model_type=self.configs.settings["model_type"])
+        code = self.config_module.format(model_type=self.configs.settings["model_type"])
         (out_dir / "configuration_bundle.py").write_text(code, encoding="utf-8")
         return processor.tokenizer
 
@@ -149,7 +146,7 @@ class SiglipTower(nn.Module):
         return cast(Tensor, hidden)
 
 
-def _without(settings: dict[str, Any], *keys: str) -> dict[str, Any]:
+def without(settings: dict[str, Any], *keys: str) -> dict[str, Any]:
     return {key: copy.deepcopy(value) for key, value in settings.items() if key not in keys}
 
 

@@ -18,6 +18,11 @@ class Configs:
         self.folder = folder
 
     @cached_property
+    def settings(self) -> dict[str, Any]:
+        """config.json as it stands."""
+        return self.read_json("config.json")
+
+    @cached_property
     def model(self) -> Any:
         """The transformers config of the whole model."""
         with wrap_errors("Cannot use config.json"):
@@ -35,6 +40,13 @@ class Configs:
     def context_length(self) -> int:
         """The most tokens of a prompt and its answer together."""
         return int(getattr(self.text, "max_position_embeddings", None) or sys.maxsize)
+
+    @property
+    def attention_layers(self) -> int:
+        """Those with keys and values to page. Linear attention has a state of one size instead."""
+        return int(
+            self.text.num_hidden_layers - (getattr(self.text, "layer_types", None) or []).count("linear_attention")
+        )
 
     @cached_property
     def generation(self) -> dict[str, Any]:

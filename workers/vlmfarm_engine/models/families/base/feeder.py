@@ -21,6 +21,9 @@ class GraphFeeder(ABC):
     def __init__(self, configs: Configs) -> None:
         self.configs = configs
 
+    def embed_tokens(self, graphs: CompiledGraphs, ids: Tensor) -> Tensor:
+        return graphs.run("text_embeddings", input=ids, input_ids=ids)[0]
+
     @abstractmethod
     def image_features(self, graphs: CompiledGraphs, inputs: Inputs) -> Tensor:
         """The same as the family's `TorchModel.image_features`, from the vision graphs."""
@@ -37,6 +40,7 @@ class GraphFeeder(ABC):
             "inputs_embeds": prompt.embeds.numpy().reshape(*token_shape, -1),
             "attention_mask": np.ones((1, past + len(prompt)), np.int64),
             "beam_idx": np.zeros(1, np.int32),
+            "token_type_ids": prompt.is_image.long().numpy().reshape((-1, 1) if paged else (1, -1)),
             **self.extra_language_inputs(graph, prompt, paged),
         }
         if "position_ids" in ports:
@@ -56,7 +60,7 @@ class GraphEmbedder:
     graphs: CompiledGraphs
 
     def embed_tokens(self, ids: Tensor) -> Tensor:
-        return self.graphs.run("text_embeddings", input=ids, input_ids=ids)[0]
+        return self.feeder.embed_tokens(self.graphs, ids)
 
     def image_features(self, inputs: Inputs) -> Tensor:
         return self.feeder.image_features(self.graphs, inputs)

@@ -110,6 +110,11 @@ class Prompter:
     def image_token_id(self) -> int:
         return int(self.configs.model.image_token_id)
 
+    @property
+    def filler_token_id(self) -> int:
+        """Looked up in place of the image token, which the table may not have."""
+        return 0
+
     # From a sample to a prompt.
 
     @cached_property
@@ -159,7 +164,7 @@ class Prompter:
         inputs = self.encode(sample)
         ids = inputs["input_ids"]
         is_image = ids[0] == self.image_token_id
-        embeds = embedder.embed_tokens(ids.masked_fill(is_image, 0))[0].float()
+        embeds = embedder.embed_tokens(ids.masked_fill(is_image, self.filler_token_id))[0].float()
         layer_inputs = None
         if "pixel_values" in inputs:
             features = embedder.image_features(inputs)
@@ -172,7 +177,7 @@ class Prompter:
             if features.ndim == 3:
                 layer_inputs = embeds.new_zeros(len(features) - 1, *embeds.shape)
                 features, layer_inputs[:, is_image] = features[0], features[1:]
-            embeds[is_image] = features
+            embeds[is_image, : features.shape[-1]] = features
         return Prompt(embeds, self.positions(inputs), is_image, layer_inputs)
 
     @cached_property

@@ -26,7 +26,7 @@ class PictureSize(NamedTuple):
 
 def text_settings(config: RawConfig) -> RawConfig:
     """The language model's part, which in older layouts is the whole config."""
-    return text if isinstance(text := config.get("text_config"), dict) else config
+    return text if isinstance(text := config.get("text_config", config.get("llm_config")), dict) else config
 
 
 def size_setting(config: object, name: str, default: int) -> int:
@@ -59,7 +59,7 @@ class FamilySpec:
     class_name: str
     """The subclass of `Family` in `module`."""
     any_decoder: bool = False
-    """Whether the config chooses the language model, in `text_config`."""
+    """Whether the config chooses the language model, in a part of its own."""
     variants: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Config keys that tell other models of this type apart, with the values that the family runs."""
     usual_picture: Callable[[RawConfig], PictureSize] = one_view

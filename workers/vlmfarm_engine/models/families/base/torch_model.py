@@ -1,7 +1,7 @@
 """The PyTorch model: building it, loading its weights, and finding its parts."""
 
 import copy
-from abc import ABC, abstractmethod
+import inspect
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -10,14 +10,15 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import AutoModelForImageTextToText
 
-from vlmfarm_engine.compat.transformers import with_current_names
+from vlmfarm_engine.compat.transformers import with_current_names, without_ignored
+from vlmfarm_engine.models.experts import layer_weights
 from vlmfarm_engine.models.families.base.configs import Configs
 from vlmfarm_engine.models.families.base.prompter import Inputs
 from vlmfarm_engine.models.families.base.weights import assign_tensors, read_tensors, with_tied
 from vlmfarm_engine.system.errors import wrap_errors
 
 
-class TorchModel(ABC):
+class TorchModel:
     """It has no weights until `load` is called."""
 
     def __init__(self, configs: Configs) -> None:
@@ -34,9 +35,12 @@ class TorchModel(ABC):
         assign_tensors(self.module, with_tied(self.adapt_tensors(named), self.tied_weights()))
         return self
 
-    @abstractmethod
     def image_features(self, inputs: Inputs) -> Tensor:
         """See `Embedder`. The modules must compute in float32."""
+        encode = self.module.model.get_image_features
+        taken = {name: inputs[name] for name in inspect.signature(encode).parameters if name in inputs}
+        features = encode(**taken).pooler_output
+        return torch.cat([own.flatten(0, -2) for own in ([features] if torch.is_tensor(features) else features)])
 
     def build(self) -> Any:
         """The whole model, with no weights yet."""
@@ -46,7 +50,7 @@ class TorchModel(ABC):
 
     def current_names(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The same tensors, whichever version of transformers named them."""
-        return with_current_names(self.module, tensors)
+        return without_ignored(self.module, with_current_names(self.module, tensors))
 
     def adapt_tensors(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """From the checkpoint's tensors to those that `module` takes."""
@@ -54,7 +58,7 @@ class TorchModel(ABC):
 
     def tied_weights(self) -> dict[str, str]:
         # transformers 4.52 saved the flag in `text_config` alone, where today's models do not look for it.
-        text = self.configs.read_json("config.json").get("text_config") or {}
+        text = self.configs.settings.get("text_config") or {}
         is_tied = getattr(self.configs.model, "tie_word_embeddings", False) or text.get("tie_word_embeddings")
         return dict([self.head_and_table_names()]) if is_tied else {}
 
@@ -76,6 +80,19 @@ class TorchModel(ABC):
         embeds: Tensor = self.decoder.embed_tokens(ids)
         return embeds
 
-    def position_embeddings(self, hidden: Tensor, positions: Tensor) -> Any:
-        """What a layer's `self_attn` takes under that name, for positions [axes, batch, tokens]."""
-        return self.decoder.rotary_emb(hidden, positions[0] if len(positions) == 1 else positions)
+    def decoder_arguments(self, embeds: Tensor, positions: Tensor) -> dict[str, Any]:
+        """For `decoder`'s own forward pass, from embeds [1, tokens, width] and positions [axes, 1, tokens]."""
+        return {"inputs_embeds": embeds, "position_ids": positions[0] if len(positions) == 1 else positions}
+
+    def sees_whole_pictures(self, layer: int) -> bool:
+        """Whether a picture's tokens attend to its later tokens too."""
+        return False
+
+    @property
+    def logit_cap(self) -> float | None:
+        return None
+
+    @property
+    def projection_widths(self) -> set[int]:
+        """The numbers of inputs that the layers' projections have."""
+        return {weight.shape[-1] for layer in self.decoder.layers for weight in layer_weights(layer).values()}

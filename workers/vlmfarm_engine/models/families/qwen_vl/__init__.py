@@ -1,4 +1,4 @@
-"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL."""
+"""Qwen2-VL, Qwen2.5-VL, Qwen3-VL and Qwen3.5."""
 
 import json
 from pathlib import Path
@@ -26,5 +26,7 @@ SPECS = tuple(
         ("qwen2_vl", "Qwen2-VL", "family", "Qwen2Vl"),
         ("qwen2_5_vl", "Qwen2.5-VL", "family", "Qwen25Vl"),
         ("qwen3_vl", "Qwen3-VL", "qwen3", "Qwen3Vl"),
+        ("qwen3_5", "Qwen3.5", "qwen3_5", "Qwen35"),
+        ("qwen3_5_moe", "Qwen3.5 MoE", "qwen3_5", "Qwen35Moe"),
     )
 )

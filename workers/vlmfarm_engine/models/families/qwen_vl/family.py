@@ -1,20 +1,17 @@
 """Qwen2-VL and Qwen2.5-VL: pictures at their own size, and positions of three axes (time, row, column)."""
 
 import math
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
-from optimum.exporters.openvino import model_configs
 from torch import Tensor
 from transformers import vision_utils
 from transformers.models.qwen2_vl.modeling_qwen2_vl import VisionRotaryEmbedding
 
-from vlmfarm_engine.models.families.base import tracing
-from vlmfarm_engine.models.families.base.exporter import Exporter
 from vlmfarm_engine.models.families.base.family import Family
 from vlmfarm_engine.models.families.base.feeder import GraphFeeder
 from vlmfarm_engine.models.families.base.prompter import Inputs, Prompter
+from vlmfarm_engine.models.families.base.stock import StockExporter
 from vlmfarm_engine.models.families.base.torch_model import TorchModel
 from vlmfarm_engine.models.graphs.compiled import CompiledGraphs
 
@@ -70,29 +67,12 @@ class Qwen2Feeder(GraphFeeder):
         }
 
 
-class Qwen2Exporter(Exporter):
-    optimum_config: ClassVar[Any] = model_configs.Qwen2VLOpenVINOConfig
-
-    def export_vision(self, model: TorchModel, out_dir: Path) -> None:
-        parts = self.optimum_config.SUPPORTED_BEHAVIORS
-        self._export_parts(model, out_dir, [part for part in parts if part.startswith("vision")])
-
-    def export_language(self, model: TorchModel, out_dir: Path) -> None:
-        self._export_parts(model, out_dir, ["text_embeddings", "language"])
-
-    def _export_parts(self, model: TorchModel, out_dir: Path, parts: list[str]) -> None:
-        whole = self.optimum_config(model.module.config, task="image-text-to-text")
-        for part in parts:
-            module = whole.get_model_for_behavior(model.module, part)
-            tracing.export_part(module, whole.with_behavior(part), out_dir, part, self.fix_graph)
-
-
 class Qwen2Vl(Family):
     name = "qwen2_vl"
     served_by_genai = True
     prompter_class = QwenPrompter
     torch_model_class = QwenTorchModel
-    exporter_class = Qwen2Exporter
+    exporter_class = StockExporter
     feeder_class = Qwen2Feeder
 
 
@@ -109,13 +89,8 @@ class Qwen25Feeder(Qwen2Feeder):
         return super().merger_inputs(graphs, patches, grid) | {"window_index": order, "window_attention_mask": mask}
 
 
-class Qwen25Exporter(Qwen2Exporter):
-    optimum_config = model_configs.Qwen2_5_VLOpenVINOConfig
-
-
 class Qwen25Vl(Qwen2Vl):
     name = "qwen2_5_vl"
-    exporter_class = Qwen25Exporter
     feeder_class = Qwen25Feeder
 
 

@@ -5,12 +5,12 @@ import math
 import numpy as np
 import openvino as ov
 from openvino import opset13 as ops
-from optimum.exporters.openvino import model_configs
 from torch import Tensor
 from transformers import vision_utils
 
 from vlmfarm_engine.models.families.base.feeder import Feed
-from vlmfarm_engine.models.families.qwen_vl.family import Qwen2Exporter, Qwen2Feeder, Qwen2Vl
+from vlmfarm_engine.models.families.base.stock import StockExporter
+from vlmfarm_engine.models.families.qwen_vl.family import Qwen2Feeder, Qwen2Vl
 from vlmfarm_engine.models.graphs.compiled import CompiledGraphs, input_named
 from vlmfarm_engine.models.prompt import Prompt
 
@@ -41,9 +41,7 @@ class Qwen3Feeder(Qwen2Feeder):
         return {_DEEPSTACK: features, _MASK: prompt.is_image.numpy().reshape((-1, 1) if paged else (1, -1))}
 
 
-class Qwen3Exporter(Qwen2Exporter):
-    optimum_config = model_configs.Qwen3VLOpenVINOConfig
-
+class Qwen3Exporter(StockExporter):
     def fix_graph(self, graph: ov.Model) -> None:
         """For a prompt without a picture GenAI's SDPA back end marks one token only. Spread that over the prompt."""
         if port := input_named(graph, _MASK):

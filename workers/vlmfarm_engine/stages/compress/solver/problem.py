@@ -32,8 +32,9 @@ def regularize(
     weights: Sequence[Tensor],
     grids: Sequence[Grid],
     source_rows: Tensor | None = None,
+    targets_are_outputs: bool = False,
 ) -> Regularization:
-    """Chooses D and s for a block's input projections or, with `source_rows`, for its output projection.
+    """Chooses D and s for `solve_input_projections` or, if `targets_are_outputs`, for `solve_output_projection`.
 
     `held_out` has the tokens of each held-out sample, none of which may be in `moments`.
     """
@@ -46,7 +47,7 @@ def regularize(
     roots = torch.cat([tokens.weights for tokens in held_out]).sqrt()[:, None]
     inputs = torch.cat([tokens.inputs for tokens in held_out]) * roots
     targets = torch.cat([tokens.targets for tokens in held_out]) * roots
-    if source_rows is None:
+    if not targets_are_outputs:
         gradient, residuals = moments.cross @ original, targets @ original
     else:
         gradient = moments.cross[:, rows[0]] - moments.gram @ original
