@@ -20,6 +20,7 @@ PACKAGES = [ROOT / path for path in PROJECT["tool"]["hatch"]["build"]["targets"]
 ENGINE = ROOT / "workers" / "vlmfarm_engine"
 FAMILY_WORDS = {
     "gemma": "gemma|per_layer_",
+    "general": "got.ocr|glimmer",
     "internvl": "internvl|ps_version",
     "mistral3": "mistral ?3|pixtral",
     "hunyuan_vl": "hunyuan|xdrope",
@@ -58,6 +59,7 @@ def test_a_family_is_named_only_in_its_own_folder():
     assert set(FAMILY_WORDS) == {path.parent.name for path in families.glob("*/__init__.py")} - {"base"}
     # compat/ names the classes of transformers that it reaches into.
     shared = [file for file in ENGINE.rglob("*.py") if file.parent.name not in {*FAMILY_WORDS, "compat"}]
+    shared.remove(families / "lacking.py")  # It names the types that have no family.
     words = re.compile("|".join(FAMILY_WORDS.values()), re.IGNORECASE)
     assert {file.name: found[0] for file in shared if (found := words.search(file.read_text()))} == {}
 

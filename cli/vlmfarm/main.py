@@ -5,7 +5,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from vlmfarm.commands import demo, doctor, jobs, local, servers, submit, tokens
+from vlmfarm.commands import demo, doctor, families, jobs, local, servers, submit, tokens
 from vlmfarm.exits import Exit, exit_for
 from vlmfarm_core.errors import VlmfarmError
 from vlmfarm_core.telemetry import opt_out_of_telemetry
@@ -15,7 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (demo, local, submit, jobs, servers, doctor, tokens):
+for group in (demo, local, families, submit, jobs, servers, doctor, tokens):
     app.add_typer(group.app)
 
 

@@ -1,14 +1,30 @@
 """What a user asks for: the body of POST /jobs."""
 
-from typing import Literal, Self
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from vlmfarm_core.metadata import Metadata
 
 WeightFormat = Literal[
-    "fp32", "fp16", "int8", "int4", "int3", "int2", "nf4", "cb4", "mxfp4", "nvfp4", "fp4", "mxfp8_e4m3", "fp8_e4m3"
+    "fp32",
+    "fp16",
+    "int8",
+    "int4",
+    "int3",
+    "int2",
+    "nf4",
+    "cb4",
+    "mxfp4",
+    "nvfp4",
+    "fp4",
+    "mxfp8_e4m3",
+    "fp8_e4m3",
+    "codebook",
+    "adaptive_codebook",
 ]
+QuantMode = Literal["int8", "f8e4m3", "f8e5m2", "cb4_f8e4m3", "int4_f8e4m3", "int4_f8e5m2"]
 Method = Literal["auto", "fast", "best", "nncf"]
 Metric = Literal["exact_match", "word_error", "json_fields"]
 SensitivityMetric = Literal[
@@ -31,15 +47,31 @@ PER_CHANNEL = -1
 SOLVER_BITS = {"int4": 4, "int3": 3, "int2": 2}
 """The formats that our solver writes."""
 LEAST_BITS = min(SOLVER_BITS.values())
+CODEBOOK_FORMATS = ("cb4", "codebook", "adaptive_codebook")
 NNCF_ALGORITHMS = ("awq", "scale_estimation", "gptq", "lora_correction")
 FIXED_GROUP_SIZES = {"int8": PER_CHANNEL, "mxfp4": 32, "mxfp8_e4m3": 32, "nvfp4": 16}
+_QUANT_MODE_WEIGHTS: dict[QuantMode, WeightFormat] = {
+    "int8": "int8",
+    "f8e4m3": "fp8_e4m3",
+    "f8e5m2": "fp8_e4m3",
+    "cb4_f8e4m3": "cb4",
+    "int4_f8e4m3": "int4",
+    "int4_f8e5m2": "int4",
+}
 _MIXING = ("ratio", "all_layers", "backup_precision", "sensitivity_metric")
 _INAPPLICABLE = {
-    **dict.fromkeys(("fp32", "fp16"), ("sym", "group_size", "group_size_fallback", *_MIXING, *NNCF_ALGORITHMS)),
+    **dict.fromkeys(
+        ("fp32", "fp16"), ("sym", "group_size", "group_size_fallback", "static_vision", *_MIXING, *NNCF_ALGORITHMS)
+    ),
     "int8": (*_MIXING, *NNCF_ALGORITHMS),
-    "cb4": ("lora_correction",),
+    **dict.fromkeys(("cb4", "codebook"), ("lora_correction",)),
+    "adaptive_codebook": ("gptq", "lora_correction", "scale_estimation"),
     **dict.fromkeys(("mxfp4", "nvfp4", "fp4", "mxfp8_e4m3", "fp8_e4m3"), NNCF_ALGORITHMS),
 }
+
+
+def _split_numbers(value: Any) -> Any:
+    return value.split(",") if isinstance(value, str) else value
 
 
 class Strict(BaseModel):
@@ -62,6 +94,12 @@ class Quantization(Strict):
     scale_estimation: bool = False
     gptq: bool = False
     lora_correction: bool = False
+    codebook: Annotated[list[float] | None, BeforeValidator(_split_numbers)] = Field(
+        None, min_length=2, max_length=256, description="The levels of the format `codebook`, rising."
+    )
+    quant_mode: QuantMode | None = Field(None, description="Quantize activations too. It decides `weight_format`.")
+    static_vision: bool = Field(False, description="Quantize the vision tower's activations to int8 too.")
+    smooth_quant_alpha: float | None = Field(None, ge=0, le=1, description="For `quant_mode` and `static_vision`.")
     dataset: str = Field("builtin", min_length=1, max_length=1024)
     num_samples: int = Field(32, ge=1, le=MAX_SAMPLES)
 
@@ -69,12 +107,34 @@ class Quantization(Strict):
     def needs_data(self) -> bool:
         if self.method != "nncf" or self._changed(NNCF_ALGORITHMS):
             return True
+        if self.vision_activations or self.weight_format == "adaptive_codebook":
+            return True
         if self.sensitivity_metric is None:  # as in optimum-cli, a named set makes the ranking for `ratio` data-aware
             return self.ratio < 1 and self.dataset != "builtin"
         return self.sensitivity_metric != "weight_quantization_error"
 
+    @property
+    def vision_activations(self) -> str | None:
+        """The type that the vision tower's activations are quantized to, if any."""
+        return self.quant_mode.rpartition("_")[2] if self.quant_mode else "int8" if self.static_vision else None
+
+    @model_validator(mode="after")
+    def _imply_weight_format(self) -> Self:
+        if self.quant_mode:
+            implied = _QUANT_MODE_WEIGHTS[self.quant_mode]
+            if self.weight_format not in ("int4", implied) or self.static_vision:
+                raise ValueError("quant_mode cannot be used with weight_format or static_vision, which it decides")
+            self.weight_format = implied
+        return self
+
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:
+        if (self.weight_format == "codebook") != (self.codebook is not None):
+            raise ValueError("codebook and weight_format codebook can be used only together")
+        if any(lower >= upper for lower, upper in pairwise(self.codebook or ())):
+            raise ValueError("each level of codebook must be above the one before")
+        if self.smooth_quant_alpha is not None and self.vision_activations != "int8":
+            raise ValueError("smooth_quant_alpha needs quant_mode int8 or static_vision")
         if inapplicable := self._changed(_INAPPLICABLE.get(self.weight_format, ())):
             raise ValueError(f"{', '.join(inapplicable)} cannot be used with weight_format {self.weight_format}")
         if self.gptq and self.lora_correction:
@@ -92,7 +152,7 @@ class Quantization(Strict):
 
     @model_validator(mode="after")
     def _imply_method(self) -> Self:
-        nncf_only = self._changed(("sensitivity_metric", *NNCF_ALGORITHMS))
+        nncf_only = self._changed(("sensitivity_metric", "quant_mode", *NNCF_ALGORITHMS))
         nncf_only += [f"weight_format {self.weight_format}"] * (self.weight_format not in SOLVER_BITS)
         nncf_only += ["backup_precision none"] * (self.backup_precision == "none")
         nncf_only += ["group_size_fallback ignore"] * (self.group_size_fallback == "ignore")

@@ -7,8 +7,11 @@ import numpy as np
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForImageTextToText
 
+from tests.support.checkpoints import checkpoint
 from vlmfarm_engine.models.families.base.family import open_family
+from vlmfarm_engine.models.families.hunyuan_vl.vision import interpolate_as_tencent
 from vlmfarm_engine.models.float_model.float32 import compute_in_float32
 
 
@@ -37,6 +40,14 @@ def embed(folder, sample):
 def float32_model(family):
     model = family.load_torch_model()
     compute_in_float32(model.module)
+    return model
+
+
+def stock_model(name):
+    """A stand-in as transformers loads it. HunYuan-VL's first release is meant for Tencent's own interpolation."""
+    model = AutoModelForImageTextToText.from_pretrained(checkpoint(name), dtype=torch.float32)
+    if name == "hunyuan_vl":
+        interpolate_as_tencent(model.model.vision_tower.embeddings)
     return model
 
 

@@ -105,6 +105,18 @@ class SpecFlags:
     sensitivity_metric: Annotated[
         str | None, _nncf("--sensitivity-metric", "How --ratio ranks the layers.", "METRIC")
     ] = None
+    codebook: Annotated[
+        str | None, _nncf("--codebook", "The levels of --weight-format codebook, rising, with commas.", "LEVELS")
+    ] = None
+    quant_mode: Annotated[
+        str | None, _nncf("--quant-mode", "Quantize activations too: int8, f8e4m3, int4_f8e4m3...", "MODE")
+    ] = None
+    static_vision: Annotated[
+        bool | None, _nncf("--static-vision", "Quantize the vision tower's activations to int8 too.")
+    ] = None
+    smooth_quant_alpha: Annotated[
+        float | None, _nncf("--smooth-quant-alpha", "SmoothQuant's strength, for int8 activations.", "ALPHA")
+    ] = None
 
 
 def with_spec_flags(command: Callable[..., None]) -> Callable[..., None]:

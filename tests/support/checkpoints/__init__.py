@@ -25,6 +25,10 @@ BUILDERS = {
     "smolvlm2": "smolvlm:build_second",
     "nanollava": "nanollava:build",
     "minicpmv": "minicpmv:build",
+    "minicpmv4": "minicpmv:build_4",
+    "got_ocr2": "general:build_got_ocr2",
+    "muse_glimmer": "general:build_muse_glimmer",
+    "llava_phi3": "llava:build_phi3",
     "hunyuan_vl": "hunyuan_vl:build",
     "hunyuan_vl_nested": "hunyuan_vl:build_nested",
 }

@@ -29,6 +29,13 @@ def build(out_dir, sizes):
     )
 
 
+def build_phi3(out_dir, sizes):
+    """Its projections are fused, and its attention has a window."""
+    config = {"architectures": ["LlavaForConditionalGeneration"], "model_type": "llava"}
+    text = {"model_type": "phi3", "sliding_window": 80, "pad_token_id": 0, "eos_token_id": 2}
+    _build(out_dir, sizes, config, text, "Llava", {"image_processor_type": "CLIPImageProcessor"}, VICUNA)
+
+
 def build_next(out_dir, sizes):
     grids = {"image_grid_pinpoints": [[SIDE * h, SIDE * w] for h, w in [(1, 2), (2, 1), (2, 2), (3, 1), (1, 3)]]}
     config = {

@@ -20,7 +20,12 @@ TEMPLATE = (
 )
 
 
-def build(out_dir, sizes):
+def build_4(out_dir, sizes):
+    """Its language model is a Llama."""
+    build(out_dir, sizes, version=4.0)
+
+
+def build(out_dir, sizes, version=2.6):
     ids = write_byte_level(
         out_dir,
         ["<unk>", *layouts.CHATML_TOKENS, *PAIRS],
@@ -42,7 +47,7 @@ def build(out_dir, sizes):
             "AutoModelForCausalLM": "modeling_minicpmv.MiniCPMV",
         },
         "model_type": "minicpmv",
-        "version": 2.6,
+        "version": version,
         "batch_vision_input": True,
         "bos_token_id": ids["<|endoftext|>"],
         "drop_vision_last_layer": False,
@@ -98,7 +103,9 @@ def build(out_dir, sizes):
             "use_image_id": True,
         },
     )
-    write_weights(out_dir, tensor_shapes(config), sizes)
+    shapes = tensor_shapes(config)
+    unused = [name for name in shapes if version > 2.6 and name.startswith("llm") and name.endswith("bias")]
+    write_weights(out_dir, {name: shape for name, shape in shapes.items() if name not in unused}, sizes)
     layouts.write_code_that_must_not_run(
         out_dir,
         "configuration_minicpm",

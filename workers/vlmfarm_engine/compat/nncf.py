@@ -13,10 +13,16 @@ from nncf.quantization.algorithms.weight_compression.awq import AWQ
 from vlmfarm_engine.compat.patching import replaced
 
 
-def compress_weights_quietly(graph: ov.Model, **options: Any) -> ov.Model:
+@contextmanager
+def quiet_nncf() -> Iterator[None]:
     """Reason: NNCF prints tables and progress bars to standard output, and has no switch for the bars."""
-    nncf.set_log_level(logging.WARNING)
+    nncf.set_log_level(logging.ERROR)
     with redirect_stdout(io.StringIO()):
+        yield
+
+
+def compress_weights_quietly(graph: ov.Model, **options: Any) -> ov.Model:
+    with quiet_nncf():
         return nncf.compress_weights(graph, **options)
 
 

@@ -21,20 +21,24 @@ def export_graph(
     Reason for `allow_skip_tracing_check`: the check traces twice more, only to compare placeholders. The verify
     stage compares real outputs.
     Reason for the experts' functions: they read weights that the tracer has copied to float32. Ours trace as they are.
+    Reason for Phi-3's attention: it has the signature of an older transformers.
+    Reason for the version limit: it is the last that optimum-intel tested, and the verify stage tests this one.
     """
 
     def save(graph: ov.Model, *arguments: Any) -> None:
         before_saving(graph)
         ov.save_model(graph, *arguments)
 
-    def own_forward(part: nn.Module, *inputs: Any) -> Any:
-        return type(part).forward(part, *inputs)
+    def own_forward(part: nn.Module, *inputs: Any, **options: Any) -> Any:
+        return type(part).forward(part, *inputs, **options)
 
+    export_config.MAX_TRANSFORMERS_VERSION = None
     with (
         replaced(convert, "save_model", save),
         replaced(convert, "allow_skip_tracing_check", lambda *_: True),
         replaced(model_patcher, "lfm2_moe_experts_forward", own_forward),
         replaced(model_patcher, "patched_qwen3_5_moe_sparse_moe_block", own_forward),
+        replaced(model_patcher, "_phi3_self_attn_sdpa_forward", own_forward),
     ):
         # With `patch_16bit_model`, weights of any float type go into the graph as stored, and no matmul is computed.
         convert.export(

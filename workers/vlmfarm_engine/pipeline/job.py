@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from vlmfarm_core.manifest import Manifest, Repair
+from vlmfarm_engine.models.float_model.conformity import require_conformity
 from vlmfarm_engine.models.reference import draft_answers_in, open_reference
 from vlmfarm_engine.pipeline.manifest import build_manifest
 from vlmfarm_engine.pipeline.plan import JobPlan
@@ -16,7 +17,7 @@ from vlmfarm_engine.stages.calibrate.choice import choose_samples
 from vlmfarm_engine.stages.calibrate.stage import calibrate
 from vlmfarm_engine.stages.compress.stage import choose_compressor, compress
 from vlmfarm_engine.stages.context import JobContext
-from vlmfarm_engine.stages.export.stage import ExportRunner, export
+from vlmfarm_engine.stages.export.stage import ExportRunner, export, with_static_vision
 from vlmfarm_engine.stages.fetch.stage import fetch
 from vlmfarm_engine.stages.paged_attention import convert_to_paged_attention
 from vlmfarm_engine.stages.publish.stage import publish
@@ -32,6 +33,8 @@ def build_bundle(
     model, recipe, costs = plan.model, plan.recipe, plan.costs
     check_before_fetching(plan, tracker)
     family = fetch(model, context)
+    if family.is_general and not model.is_export:
+        require_conformity(family, plan.selection.pictured)
     chosen = choose_samples(family, plan.selection, recipe, tracker.notice)
 
     tracker.enter("export", "Exporting to OpenVINO")
@@ -41,6 +44,8 @@ def build_bundle(
     with embedding_meanwhile(reference, checked) as head_start:
         exported = export(family.folder, recipe, export_runner, context.cache)
         head_start.shutdown(wait=False, cancel_futures=True)
+        if recipe.vision_activations:
+            exported = with_static_vision(exported, chosen.samples, recipe, context.cache)
         tracker.enter("calibrate", f"Calibrating on {len(chosen.samples)} samples")
         calibration = calibrate(reference, family, exported, chosen, recipe, costs.pictures_share, context)
     if exported.drafting_dir:

@@ -30,7 +30,8 @@ class ModelSizes:
 
     @classmethod
     def of(cls, config: RawConfig, stored_bytes: int) -> Self:
-        text = text_settings(config)
+        spec = find_spec(config)
+        text = {**(spec.default_sizes if spec else {}), **text_settings(config)}
         width, mlp, vocabulary, depth = (size_setting(text, name, default) for name, default in _DEFAULT_SIZES.items())
         heads = size_setting(text, "num_attention_heads", 32)
         head_size, key_heads = (
@@ -38,11 +39,14 @@ class ModelSizes:
             size_setting(text, "num_key_value_heads", heads),
         )
         parameters = stored_bytes // (4 if (config.get("dtype") or config.get("torch_dtype")) == "float32" else 2)
-        layer = 2 * width * head_size * (heads + key_heads) + 3 * width * mlp
+        experts = size_setting(text, "num_experts", 0) * size_setting(text, "moe_intermediate_size", 0)
+        if experts:
+            mlp = size_setting(text, "intermediate_size", size_setting(text, "shared_expert_intermediate_size", width))
+        layer = 2 * width * head_size * (heads + key_heads) + 3 * width * (mlp + experts)
         layer, decoder, head = (min(part, parameters) for part in (layer, depth * layer, width * vocabulary))
-        tables = 1 if config.get("tie_word_embeddings") else 2
-        vision = max(0, parameters - decoder - tables * head)
-        picture = spec.usual_picture(config) if (spec := find_spec(config)) else one_view(config)
+        tables = (1 if config.get("tie_word_embeddings") else 2) * head + (spec.other_tables(text) if spec else 0)
+        vision = max(0, parameters - decoder - tables)
+        picture = spec.usual_picture(config) if spec else one_view(config)
         return cls(
             width,
             mlp,

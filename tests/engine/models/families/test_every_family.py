@@ -6,12 +6,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from transformers import AutoModelForImageTextToText
 
 from tests.support.bundles import rounded_bundle
 from tests.support.checkpoints import NAMES, checkpoint, float_export
 from tests.support.inputs import engine_request
-from tests.support.oracles import Blotches, float32_model
+from tests.support.oracles import Blotches, float32_model, stock_model
 from vlmfarm_engine.models.families.base.family import open_family
 from vlmfarm_engine.models.float_model.batch import pack_sequences
 from vlmfarm_engine.models.float_model.decoder import FloatDecoder
@@ -37,7 +36,7 @@ SAMPLES = {
         [Blotches(150, 150), "Read the text of the document and answer the question. " * 8 + "Why?"]
     ),
 }
-NOT_IN_TRANSFORMERS = ("nanollava", "minicpmv", "internvl")
+NOT_IN_TRANSFORMERS = ("nanollava", "minicpmv", "minicpmv4", "internvl")
 ANSWER_TOKENS = 8
 IN_INT8 = (HEAD, "mlp.gate", "router.proj", "expert_gate", "in_proj_a", "in_proj_b", "per_layer_model_projection")
 
@@ -66,7 +65,7 @@ class StandIn:
 
     @functools.cached_property
     def transformers_model(self):
-        return AutoModelForImageTextToText.from_pretrained(self.family.folder, dtype=torch.float32)
+        return stock_model(self.name)
 
     @functools.cached_property
     def manifest(self):
@@ -170,7 +169,7 @@ def test_genai_gives_our_greedy_tokens_on_the_float_export(stand_in, backend, mo
     monkeypatch.setenv("VISION_PREPROCESS", "CPP")  # by default it resizes for Qwen with another filter than Pillow's
     family, samples = stand_in.export.family, list(SAMPLES.values())
     if not family.served_by_genai:
-        assert stand_in.name.startswith(("smolvlm", "hunyuan", "mistral3"))
+        assert stand_in.name.startswith(("smolvlm", "hunyuan", "mistral3", "got_ocr2", "muse_glimmer"))
         pytest.skip("GenAI does not know this family")
     if (stand_in.name, backend) == ("gemma3", "SDPA"):
         # That back end counts this family's prompt from 1 and its answer from 0, so one position is used twice.

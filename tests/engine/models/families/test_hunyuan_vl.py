@@ -6,7 +6,7 @@ from transformers import AutoProcessor, HunYuanVLForConditionalGeneration
 
 from tests.support.checkpoints import checkpoint, float_export
 from tests.support.checkpoints.hunyuan_vl import VISION, tensor_shapes
-from tests.support.oracles import Blotches, embed, hollow, rewrite_config
+from tests.support.oracles import Blotches, embed, hollow, rewrite_config, stock_model
 from vlmfarm_core.errors import VlmfarmError
 from vlmfarm_engine.models.families.base import torch_model
 from vlmfarm_engine.models.families.base.family import open_family
@@ -21,7 +21,7 @@ SAMPLE = Sample([Blotches(300, 100), "Compare", Blotches(70, 200), "these two pi
 
 @pytest.mark.parametrize("name", FORMS)
 def test_the_graphs_decode_as_transformers_generates(name):
-    stock = HunYuanVLForConditionalGeneration.from_pretrained(checkpoint(name), dtype=torch.float32)
+    stock = stock_model(name)
     inputs = open_family(checkpoint(name)).prompter.encode(SAMPLE)
     output = stock.generate(**inputs, max_new_tokens=6, output_logits=True, return_dict_in_generate=True)
     model = GraphModel(open_family(float_export(name)), EXACT)
@@ -40,7 +40,7 @@ def test_the_graphs_decode_as_transformers_generates(name):
 def test_ask_answers_as_transformers_does(tmp_path):
     family, picture = open_family(checkpoint("hunyuan_vl")), Blotches(130, 250)
     picture.open().save(tmp_path / "page.png")
-    stock = HunYuanVLForConditionalGeneration.from_pretrained(family.folder, dtype=torch.float32)
+    stock = stock_model("hunyuan_vl")
     tokens = stock.generate(**family.prompter.encode(Sample([picture, "Read the text"])), max_new_tokens=3)[0, -3:]
 
     answer = ask(float_export("hunyuan_vl"), "Read the text", [tmp_path / "page.png"], max_new_tokens=3).answer
@@ -65,8 +65,9 @@ def test_both_releases_give_the_inputs_of_the_stock_processor(name):
         {"type": "text", "text": p} if isinstance(p, str) else {"type": "image", "image": p.open()}
         for p in SAMPLE.content
     ]
+    system = [{"role": "system", "content": [{"type": "text", "text": ""}]}] * (name == "hunyuan_vl")  # as Tencent does
     expected = AutoProcessor.from_pretrained(checkpoint("hunyuan_vl_nested")).apply_chat_template(
-        [{"role": "user", "content": parts}], tokenize=True, return_dict=True, return_tensors="pt"
+        [*system, {"role": "user", "content": parts}], tokenize=True, return_dict=True, return_tensors="pt"
     )
 
     inputs = open_family(checkpoint(name)).prompter.encode(SAMPLE)
@@ -88,6 +89,16 @@ def test_the_published_sizes_load(tmp_path, monkeypatch):
 
     assert len(shapes) == 714  # as the published checkpoint has
     assert tower.config._attn_implementation == "sdpa", "eager attention takes 17 GB for a page of 2048 pixels"
+
+
+def test_only_tencents_own_layout_gets_tencents_interpolation():
+    for name, differs in (("hunyuan_vl", True), ("hunyuan_vl_nested", False)):
+        stock = HunYuanVLForConditionalGeneration.from_pretrained(checkpoint(name), dtype=torch.float32)
+        ours = open_family(checkpoint(name)).load_torch_model().module.float()
+        tables = (
+            own.model.vision_tower.embeddings.interpolate_pos_encoding(torch.zeros(1), 4, 6) for own in (stock, ours)
+        )
+        assert torch.allclose(*tables) != differs
 
 
 def test_a_config_without_sections_is_refused(tmp_path):

@@ -1,7 +1,10 @@
+import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from optimum.exporters.openvino.utils import MULTI_MODAL_TEXT_GENERATION_MODELS
 
 from tests.support.inputs import refusal
 from vlmfarm_core.errors import ErrorCode
@@ -13,6 +16,11 @@ from vlmfarm_engine.models.families.base.family import open_family
     ("config", "cause"),
     [
         ({"model_type": "paligemma"}, "'paligemma'"),
+        ({"model_type": "gemma3n"}, "several residual streams"),
+        (
+            {"model_type": "llava", "text_config": {"model_type": "phi3", "rope_scaling": {"long_factor": [2]}}},
+            "long prompts",
+        ),
         ({}, "None"),
         ({"model_type": ["llava"]}, "['llava']"),
         ({"model_type": "llava", "mm_vision_tower": "clip"}, "no text_config"),
@@ -25,6 +33,16 @@ def test_a_refusal_names_its_cause_and_the_supported_families(config, cause):
     assert error.code == ErrorCode.UNSUPPORTED_MODEL
     assert cause in error.message
     assert all(entry.title in error.message for entry in family_specs().values())
+
+
+def test_every_type_that_optimum_intel_exports_is_supported_or_explained():
+    command = [sys.executable, "-m", "vlmfarm", "families", "--json"]
+    listed = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+    supported = {family["model_type"] for family in listed["supported"]}
+
+    assert supported ^ set(listed["unsupported"]) == {*MULTI_MODAL_TEXT_GENERATION_MODELS, "hunyuan_vl"}
+    manual = (Path(__file__).parents[4] / "docs" / "families.md").read_text()
+    assert [name for name in (*supported, *listed["unsupported"]) if f"`{name}`" not in manual] == []
 
 
 def test_a_text_config_without_a_type_is_llamas():

@@ -79,6 +79,7 @@ def odd_export(tmp_path_factory):
         ({"weight_format": "int2"}, {("int2_sym", 64): 14} | HEAD, 0.9),
         ({"weight_format": "nf4"}, {("nf4", 128): 14} | HEAD, 0.3),
         ({"weight_format": "cb4"}, {("cb4", None): 14} | HEAD, 0.3),
+        ({"weight_format": "codebook", "codebook": list(range(-7, 8))}, {("cb4", None): 14} | HEAD, 0.4),
         ({"weight_format": "nvfp4"}, {("nvfp4", 16): 14} | HEAD, 0.3),
         ({"weight_format": "mxfp4"}, {("mxfp4", 32): 14, ("mxfp8_e4m3", 32): 1}, 0.3),
         ({"weight_format": "fp4"}, {("fp4", 128): 14, ("fp8_e4m3", 128): 1}, 0.3),
@@ -122,6 +123,13 @@ def test_a_ratio_bounds_the_share_of_int4(export, prompts, metric):
 
     assert set(grids(layers)) == {("int4_asym", 128), ("int8_asym", None)}
     assert 3 <= grids(layers)["int4_asym", 128] <= 11
+
+
+def test_a_codebook_that_is_fitted_to_the_data_beats_even_levels(export, prompts):
+    fitted, _ = compress(export, prompts, weight_format="adaptive_codebook")
+    even, _ = compress(export, weight_format="codebook", codebook=list(range(-7, 8)))
+
+    assert error_of(fitted, export, prompts[0]) < error_of(even, export, prompts[0])
 
 
 @pytest.mark.parametrize("algorithm", ["scale_estimation", "gptq", "lora_correction"])

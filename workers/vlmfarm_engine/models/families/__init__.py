@@ -12,6 +12,7 @@ from typing import Any
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_engine.models.families.base.spec import FamilySpec, text_settings
+from vlmfarm_engine.models.families.lacking import LACKING
 
 # For families whose config chooses the language model. These need nothing but embeddings and positions.
 PLAIN_DECODERS = ("llama", "mistral", "qwen2", "qwen3", "phi3")
@@ -20,7 +21,11 @@ PLAIN_DECODERS = ("llama", "mistral", "qwen2", "qwen3", "phi3")
 @cache
 def family_specs() -> dict[str, FamilySpec]:
     """By `model_type`."""
-    packages = [import_module(f"{__name__}.{found.name}") for found in iter_modules(__path__) if found.name != "base"]
+    packages = [
+        import_module(f"{__name__}.{found.name}")
+        for found in iter_modules(__path__)
+        if found.ispkg and found.name != "base"
+    ]
     return {spec.model_type: spec for package in packages for spec in package.SPECS}
 
 
@@ -32,7 +37,8 @@ def find_spec(config: dict[str, Any]) -> FamilySpec | None:
 def check_supported(config: dict[str, Any]) -> FamilySpec:
     """Refuses, from its config.json alone, a model that no family can compress."""
     if (spec := find_spec(config)) is None:
-        raise _unsupported(f"Models of type {config.get('model_type')!r} are not supported.")
+        reason = LACKING.get(str(config.get("model_type")), "optimum-intel cannot export them for OpenVINO")
+        raise _unsupported(f"Models of type {config.get('model_type')!r} are not supported: {reason}.")
     for key, values in spec.variants.items():
         if config.get(key) is not None and str(config[key]) not in values:
             raise _unsupported(f"config.json has {key} {config[key]!r}, not {' or '.join(values)}.")
@@ -41,6 +47,10 @@ def check_supported(config: dict[str, Any]) -> FamilySpec:
             raise _unsupported("config.json has no text_config: name the model's conversion to transformers.")
         if (decoder := text_config.get("model_type", "llama")) not in PLAIN_DECODERS:
             raise _unsupported(f"The language model is {decoder!r}, not one of {', '.join(PLAIN_DECODERS)}.")
+        if decoder == "phi3" and (text_config.get("rope_scaling") or text_config.get("rope_parameters") or {}).get(
+            "long_factor"
+        ):
+            raise _unsupported("Its rotary embedding changes for long prompts, which the export cannot follow.")
     return spec
 
 

@@ -1,7 +1,7 @@
 """The language model as a chain of layers, each of which can be run alone."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -80,6 +80,6 @@ class FloatDecoder:
             hidden = layer.run(hidden, call)
         return hidden
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits = linear(self.norm(hidden), self.head.weight, self.head.bias)
-        return cap * torch.tanh(logits / cap) if (cap := self._model.logit_cap) else logits
+    def logits(self, hidden: Tensor, observe: Callable[[Tensor], None] = lambda head_output: None) -> Tensor:
+        observe(head_output := linear(self.norm(hidden), self.head.weight, self.head.bias))
+        return self._model.final_logits(head_output)

@@ -106,6 +106,9 @@ class _Trace:
         forwards = {name: partial(self._block, name) for name in blocks}
         forwards |= {name: partial(self._projection, name) for name in (*layer.linears, *layer.experts)}
         self.result = layer.run(hidden, call, forwards)
+        stores = (own for own in call.settings.values() if isinstance(own, MutableMapping))
+        self.handed_on = [tensor for store in stores for pair in store.values() for tensor in pair]
+        """The keys and values that later layers share."""
 
     def ends_its_block(self, name: str) -> bool:
         returned = self.outputs.get(_parent(name))
@@ -113,7 +116,9 @@ class _Trace:
 
     def gradient(self, of: Tensor, name: str, direction: Tensor) -> Tensor:
         """With respect to a projection's output, as [tokens, outputs]."""
-        (found,) = torch.autograd.grad(of, self.outputs[name], direction, retain_graph=True, materialize_grads=True)
+        found: Tensor = torch.autograd.grad(
+            of, self.outputs[name], direction, retain_graph=True, materialize_grads=True
+        )[0]
         return found.flatten(0, -2)
 
     def _block(self, name: str, module: nn.Module, *inputs: Any, **options: Any) -> Any:
@@ -150,14 +155,13 @@ def _source_rows(trace: _Trace, name: str, source: str) -> Tensor | None:
     inputs, rows = trace.inputs[name].detach().flatten(0, -2), _linear_rows(trace, name, source)
     if not len(rows):
         return None
-    factors = torch.ones(trace.layer.shape(source)[0]).index_put((rows,), 1 + torch.arange(len(rows)) / len(rows))
+    factors = torch.ones(trace.layer.shape(source)[0]).index_put((rows,), 1 + (1 + torch.arange(len(rows))) / len(rows))
     scaled = _Trace(trace.layer, trace.hidden, trace.call, {source: factors})
     ratios = (scaled.inputs[name].detach().flatten(0, -2) * inputs).sum(0) / inputs.square().sum(0)
-    found = rows[((ratios - 1) * len(rows)).nan_to_num().round().long().clamp(0, len(rows) - 1)]
-    expected = {**trace.inputs, name: trace.inputs[name] * factors[found], "result": trace.result}
-    actual = {**scaled.inputs, "result": scaled.result}
-    is_exact = all(torch.allclose(actual[key], own, rtol=1e-5, atol=1e-5) for key, own in expected.items())
-    return found if is_exact and not _hands_on_values(trace, source) else None
+    found = rows[((ratios - 1) * len(rows) - 1).nan_to_num().round().long().clamp(0, len(rows) - 1)]
+    expected = [*(trace.inputs | {name: trace.inputs[name] * factors[found]}).values(), trace.result, *trace.handed_on]
+    actual = [*scaled.inputs.values(), scaled.result, *scaled.handed_on]
+    return found if all(map(partial(torch.allclose, rtol=1e-5, atol=1e-5), actual, expected)) else None
 
 
 def _linear_rows(trace: _Trace, name: str, source: str) -> Tensor:
@@ -169,13 +173,8 @@ def _linear_rows(trace: _Trace, name: str, source: str) -> Tensor:
         direction /= (direction * inputs.detach()).flatten(0, -2).sum(0)
         counts.append((trace.gradient(inputs, source, direction) * outputs).sum(0))
     readers = counts[0].round()
-    return ((readers > 0) & ((torch.stack(counts) - readers).abs() < _TOLERANCE).all(0)).nonzero()[:, 0]
-
-
-def _hands_on_values(trace: _Trace, source: str) -> bool:
-    """Whether later layers read what `source` gives, as those that share a KV cache do."""
-    stores = [own for own in trace.call.settings.values() if isinstance(own, MutableMapping)]
-    return any(stores) and _parent(source).endswith("attn")
+    is_linear: Tensor = (readers > 0) & ((torch.stack(counts) - readers).abs() < _TOLERANCE).all(0)
+    return is_linear.nonzero()[:, 0]
 
 
 def _parent(name: str) -> str:

@@ -18,8 +18,10 @@ from vlmfarm_engine.models.families.base.feeder import GraphFeeder
 from vlmfarm_engine.models.graphs.weights import Weight, graph_weights
 from vlmfarm_engine.models.prompt import Prompt
 from vlmfarm_engine.stages.compress.plan import GROUP_SIZES, largest_group_size
+from vlmfarm_engine.stages.export.activations import quantize_activations
 
 _FLOAT_FORMATS: dict[str, type[np.floating[Any]]] = {"fp32": np.float32, "fp16": np.float16}
+_WITHOUT_DATA = ("int8", "mxfp4", "nvfp4", "fp4", "mxfp8_e4m3", "fp8_e4m3")
 _NO_LAYERS = 1e-12  # NNCF reads a ratio of 0 as "not given"
 
 
@@ -31,14 +33,17 @@ def compress_with_nncf(
         _convert_floats(language_graph, _FLOAT_FORMATS[recipe.weight_format])
         return language_graph, _layers(language_graph, recipe, set())
     options = _options(recipe, {weight.shape[1] for weight in graph_weights(language_graph)})
-    if prompts and recipe.needs_data:
-        feeds = [feeder.language_inputs(language_graph, prompt) for prompt in prompts]
+    feeds = [feeder.language_inputs(language_graph, prompt) for prompt in prompts if recipe.needs_data]
+    if feeds and recipe.weight_format not in _WITHOUT_DATA:
         options |= {"dataset": nncf.Dataset(feeds), "subset_size": len(feeds)}
     try:
         with recording_awq_targets() as scaled:
-            graph = compress_weights_quietly(language_graph, **options)
+            is_whole_mode = recipe.quant_mode is not None and recipe.quant_mode == recipe.vision_activations
+            graph = language_graph if is_whole_mode else compress_weights_quietly(language_graph, **options)
     except (nncf.ValidationError, nncf.ParameterNotSupportedError, nncf.UnsupportedModelError) as error:
         raise VlmfarmError(ErrorCode.INVALID_REQUEST, f"NNCF cannot run this recipe on this model: {error}") from error
+    if recipe.quant_mode:
+        graph = quantize_activations(graph, feeds, recipe)
     if graph.has_rt_info(["runtime_options", "KV_CACHE_PRECISION"]):  # optimum-cli sets it on float exports only
         kept = graph.get_rt_info("runtime_options").value
         del kept["KV_CACHE_PRECISION"]
@@ -54,6 +59,8 @@ def _options(recipe: Quantization, widths: set[int]) -> dict[str, Any]:
         return {"mode": nncf.CompressWeightsMode(mode)}
     group_size, fallback = _grouping(recipe, widths)
     advanced = nncf.AdvancedCompressionParameters(group_size_fallback_mode=nncf.GroupSizeFallbackMode(fallback))
+    if recipe.codebook:
+        advanced.codebook = np.array(recipe.codebook, np.float32)
     if recipe.group_size_fallback is None:
         advanced.min_adjusted_group_size = GROUP_SIZES[-1]
     return {

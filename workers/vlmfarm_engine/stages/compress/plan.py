@@ -3,13 +3,13 @@
 from collections.abc import Collection
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
-from vlmfarm_core.spec import FIXED_GROUP_SIZES, PER_CHANNEL, SOLVER_BITS, Quantization
+from vlmfarm_core.spec import CODEBOOK_FORMATS, FIXED_GROUP_SIZES, PER_CHANNEL, SOLVER_BITS, Quantization
 from vlmfarm_engine.stages.compress.solver.quantized import Grid
 
 Plan = dict[str, Grid]
 
 GROUP_SIZES = (128, 64, 32, 16)
-_DEFAULT_GROUP_SIZES = FIXED_GROUP_SIZES | {"cb4": PER_CHANNEL, "int3": 64, "int2": 64}
+_DEFAULT_GROUP_SIZES = FIXED_GROUP_SIZES | dict.fromkeys(CODEBOOK_FORMATS, PER_CHANNEL) | {"int3": 64, "int2": 64}
 _GATE_NARROWNESS = 16
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -70,7 +71,6 @@ def _score_gradient(
     """The gradient of the log-probability of tokens that are drawn from the model itself."""
     with torch.enable_grad():
         hidden = hidden.detach().requires_grad_()
-        watch(HEAD, logits := decoder.logits(hidden[batch.layout.predicts]))
-        log_probabilities = logits.log_softmax(-1)
+        log_probabilities = decoder.logits(hidden[batch.layout.predicts], partial(watch, HEAD)).log_softmax(-1)
         drawn = torch.multinomial(log_probabilities.detach().exp(), 1, generator=random)
         return torch.autograd.grad(log_probabilities.gather(1, drawn).sum(), hidden)[0]

@@ -61,7 +61,7 @@ class NncfCompressor:
     def __init__(self, recipe: Quantization, feeder: GraphFeeder, prompts: Sequence[Prompt]) -> None:
         self._recipe, self._feeder, self._prompts = recipe, feeder, prompts
         # Without a backup precision, more bits would be floats in a bundle that calls itself compressed.
-        has_backup = recipe.backup_precision != "none"
+        has_backup = recipe.backup_precision != "none" and recipe.quant_mode not in ("f8e4m3", "f8e5m2")
         self.can_raise_precision = has_backup and recipe.weight_format not in ("fp32", "fp16", "int8")
 
     def write(self, float_graph: Path, target: Path, error_share: float) -> list[Layer]:

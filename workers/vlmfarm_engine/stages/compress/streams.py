@@ -174,7 +174,7 @@ class ActivationStreams:
     def _run_up_to(self, name: str, layer: DecoderLayer, compressed: DecoderLayer) -> None:
         """The float stream goes through this projection, and the compressed one stops before it."""
         for batch in self._batches:
-            self._float.set_next_output(batch, layer.project(name, *self._float.inputs_of(layer, name, batch)))
+            self._float.set_next_output(batch, layer.project(name, self._float.inputs_of(layer, name, batch)[0]))
             (self._store["mixed", batch],) = self._compressed.inputs_of(compressed, name, batch)
 
     def _solve_experts(self, step: RoutedExperts, layer: DecoderLayer, plan: Plan, solution: Solution) -> Solution:

@@ -1,6 +1,7 @@
 """The export stage. It loads no model library itself, so that its child process can start early."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Self
@@ -9,6 +10,7 @@ from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.spec import Quantization
 from vlmfarm_engine.models.families import check_supported, read_model_config
 from vlmfarm_engine.models.graphs.files import LANGUAGE_GRAPH, MOST_FLOAT_BYTES
+from vlmfarm_engine.samples.sample import Sample, samples_digest
 from vlmfarm_engine.stages.fetch.model import ResolvedModel
 from vlmfarm_engine.system.cache import Cache, content_key
 from vlmfarm_engine.system.child import ChildDiedError, ChildProcess
@@ -17,6 +19,9 @@ from vlmfarm_engine.system.versions import code_version
 
 _FLOAT_EXPORT = f"{__package__}.float_export"
 _OTHER_GRAPHS = f"{__package__}.other_graphs"
+_ACTIVATIONS = f"{__package__}.activations"
+_VISION_SAMPLES = 8
+"""Their inputs to the vision tower are all held in memory."""
 
 
 @dataclass(frozen=True)
@@ -93,3 +98,19 @@ def export(checkpoint: Path, recipe: Quantization, runner: ExportRunner, cache: 
         if (float_dir / LANGUAGE_GRAPH).with_suffix(".bin").stat().st_size > MOST_FLOAT_BYTES:
             drafting_dir = None if recipe.method == "nncf" else cache.entry("other_graphs", key, compress_language)
         return Export(float_dir, other_graphs_dir, drafting_dir)
+
+
+def with_static_vision(exported: Export, samples: Sequence[Sample], recipe: Quantization, cache: Cache) -> Export:
+    """For a recipe that quantizes the vision tower's activations."""
+    if not (pictured := [sample for sample in samples if sample.pictures][:_VISION_SAMPLES]):
+        message = "The vision tower's activations cannot be quantized: no calibration sample has a picture."
+        raise VlmfarmError(ErrorCode.INVALID_DATASET, message)
+
+    def quantize(folder: Path) -> None:
+        resolve_name(f"{_ACTIVATIONS}:quantize_vision")(
+            exported.float_dir, exported.other_graphs_dir, pictured, recipe, folder
+        )
+
+    options = recipe.vision_activations, recipe.sym, recipe.smooth_quant_alpha
+    key = content_key(code_version(_ACTIVATIONS), str(exported.other_graphs_dir), samples_digest(pictured), options)
+    return replace(exported, other_graphs_dir=cache.entry("other_graphs", key, quantize))

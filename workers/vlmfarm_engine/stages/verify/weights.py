@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from vlmfarm_core.manifest import Check
-from vlmfarm_core.spec import PER_CHANNEL, SOLVER_BITS, Quantization
+from vlmfarm_core.spec import CODEBOOK_FORMATS, PER_CHANNEL, SOLVER_BITS, Quantization
 from vlmfarm_engine.models.graphs.compiled import core
 from vlmfarm_engine.models.graphs.files import LANGUAGE_GRAPH, model_graphs, part_name
 from vlmfarm_engine.models.graphs.weights import HEAD, Weight, graph_weights
@@ -50,6 +50,8 @@ def _language_problem(weight: Weight, recipe: Quantization, smallest: bool) -> s
     asked: str = recipe.weight_format
     if recipe.method != "nncf" and (smallest or weight.bits > SOLVER_BITS[asked]):  # Our solver mixes its formats.
         asked = f"int{weight.bits}"
+    if asked in CODEBOOK_FORMATS:
+        asked = "cb"
     if asked == "int4":
         asked += "_sym" if recipe.sym else "_asym"
     if not weight.precision.startswith(asked):
@@ -64,6 +66,8 @@ def _language_problem(weight: Weight, recipe: Quantization, smallest: bool) -> s
 def _other_problem(weight: Weight, recipe: Quantization) -> str | None:
     # NNCF leaves a table in float when the indexes into it are constants, as those of position embeddings are.
     float_allowed = recipe.weight_format in ("fp32", "fp16") or weight.consumer.get_type_name() == "Gather"
+    if recipe.vision_activations and weight.bits == 8:
+        return None
     if weight.precision == "int8_sym" or (weight.is_float and float_allowed):
         return None
     return f"is {weight.precision}, not int8_sym"

@@ -1,6 +1,6 @@
 """Parts for a checkpoint that comes with its own code. We assemble it from transformers' modules instead.
 
-Most such models are a SigLIP tower in front of Qwen2, whose settings lie at the top level of config.json.
+Most such models are a SigLIP tower in front of a language model, whose settings lie at the top level of config.json.
 """
 
 import copy
@@ -12,8 +12,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
-from transformers import Qwen2Config, Qwen2ForCausalLM, Qwen2Tokenizer, SiglipVisionConfig, TokenizersBackend
+from transformers import AutoConfig, AutoModelForCausalLM, Qwen2Tokenizer, SiglipVisionConfig, TokenizersBackend
 from transformers.models.siglip.modeling_siglip import SiglipEncoder, SiglipVisionEmbeddings
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
@@ -24,14 +25,14 @@ from vlmfarm_engine.models.families.base.prompter import Prompter
 from vlmfarm_engine.models.families.base.torch_model import TorchModel
 from vlmfarm_engine.system.errors import wrap_errors
 
-# optimum-intel reads config.json through transformers, which knows none of these model types. A bundle has this class for
-# it, in place of the checkpoint's code.
+# optimum-intel reads config.json through transformers, which knows none of these model types. A bundle has this class
+# for it, in place of the checkpoint's code.
 CONFIG_MODULE = '''"""Lets transformers read config.json. Written by vlmfarm."""
 
-from transformers import Qwen2Config, SiglipVisionConfig
+from transformers import {text_config}, SiglipVisionConfig
 
 
-class BundleConfig(Qwen2Config):
+class BundleConfig({text_config}):
     model_type = "{model_type}"
 
     def __init__(self, vision_config=None, **kwargs):
@@ -52,10 +53,16 @@ class AssembledConfigs(Configs):
     def vision_settings(self) -> dict[str, Any]:
         """The arguments of `SiglipVisionConfig`."""
 
+    @property
+    def language_type(self) -> str:
+        return "qwen2"
+
     @cached_property
     def model(self) -> Any:
         with wrap_errors("Cannot use config.json"):
-            return Qwen2Config(**without(self.settings, "model_type", "auto_map", "vision_config"))
+            return AutoConfig.for_model(
+                self.language_type, **without(self.settings, "model_type", "auto_map", "vision_config")
+            )
 
     @property
     def text(self) -> Any:
@@ -88,15 +95,20 @@ class AssembledTorchModel(TorchModel):
 
     @abstractmethod
     def assemble(self, language: Any) -> nn.Module:
-        """The whole model around a `Qwen2ForCausalLM`, with the checkpoint's names."""
+        """The whole model around a causal language model, with the checkpoint's names."""
 
     def build(self) -> nn.Module:
-        self._language = Qwen2ForCausalLM(with_attention(self.configs.model, "sdpa"))
+        self._language = AutoModelForCausalLM.from_config(
+            copy.deepcopy(self.configs.model), dtype=torch.float32, attn_implementation="sdpa"
+        )
         return self.assemble(self._language)
 
     def current_names(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The checkpoint's own code chose them, so they never change."""
         return dict(tensors)
+
+    def final_logits(self, head_output: Tensor) -> Tensor:
+        return head_output
 
     @property
     def decoder(self) -> Any:
@@ -123,7 +135,9 @@ class AssembledExporter(Exporter):
         own_class = {"AutoConfig": "configuration_bundle.BundleConfig"}
         settings = self.configs.settings | {"vision_config": self.vision_settings(), "auto_map": own_class}
         _write_json(out_dir / "config.json", settings)
-        code = self.config_module.format(model_type=self.configs.settings["model_type"])
+        code = self.config_module.format(
+            model_type=settings["model_type"], text_config=type(self.configs.text).__name__
+        )
         (out_dir / "configuration_bundle.py").write_text(code, encoding="utf-8")
         return processor.tokenizer
 

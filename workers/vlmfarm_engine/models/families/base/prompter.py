@@ -149,11 +149,14 @@ class Prompter:
         return render(self.tokenizer, self.chat_template, chat)
 
     def process(self, text: str, pictures: list[Image]) -> Inputs:
+        return dict(self.processor(text=text, images=pictures or None, **self._tokenizer_options(text)))
+
+    def tokenize(self, text: str) -> Inputs:
+        return {"input_ids": self.tokenizer(text, **self._tokenizer_options(text)).input_ids}
+
+    def _tokenizer_options(self, text: str) -> dict[str, Any]:
         start = self.tokenizer.bos_token
-        add_start = not (start and text.startswith(start))
-        return dict(
-            self.processor(text=text, images=pictures or None, return_tensors="pt", add_special_tokens=add_start)
-        )
+        return {"return_tensors": "pt", "add_special_tokens": not (start and text.startswith(start))}
 
     def positions(self, inputs: Inputs) -> Tensor:
         """int64 [axes, tokens]."""

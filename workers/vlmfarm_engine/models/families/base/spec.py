@@ -11,6 +11,8 @@ LINKED_CONFIG = "linked_config.json"
 PIXEL_LIMIT = "pixel_limit.json"
 """The job's `max_pixels`, or null. A bundle has no such file, since its processor holds the limit."""
 
+WITH_REAL_FILES = "a stand-in, and a published config and template"
+
 RawConfig = dict[str, Any]
 """A config.json that nothing has checked yet."""
 
@@ -58,12 +60,18 @@ class FamilySpec:
     module: str
     class_name: str
     """The subclass of `Family` in `module`."""
+    served_by_genai: bool = True
+    tested_on: str = "a stand-in"
     any_decoder: bool = False
     """Whether the config chooses the language model, in a part of its own."""
     variants: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Config keys that tell other models of this type apart, with the values that the family runs."""
     usual_picture: Callable[[RawConfig], PictureSize] = one_view
     """For the cost model."""
+    default_sizes: Mapping[str, int] = field(default_factory=dict)
+    """Of the language model, where published configs leave them out and they are not Llama-7B's."""
+    other_tables: Callable[[RawConfig], int] = lambda text: 0
+    """The weights in token tables besides the embeddings."""
     has_processor_files: bool = True
     fix_files: Callable[[Path], None] = _leave_files
     """Rewrites, in a copy of a checkpoint's small files, what older libraries saved in a form that no longer loads."""

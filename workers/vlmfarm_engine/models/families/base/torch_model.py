@@ -3,23 +3,36 @@
 import copy
 import inspect
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import AutoModelForImageTextToText
 
-from vlmfarm_engine.compat.transformers import with_current_names, without_ignored
+from vlmfarm_core.errors import ErrorCode
+from vlmfarm_engine.compat.transformers import with_current_names, with_forwards, without_ignored
 from vlmfarm_engine.models.experts import layer_weights
 from vlmfarm_engine.models.families.base.configs import Configs
 from vlmfarm_engine.models.families.base.prompter import Inputs
-from vlmfarm_engine.models.families.base.weights import assign_tensors, read_tensors, with_tied
+from vlmfarm_engine.models.families.base.weights import assign_tensors, read_tensors, refuse_tensors, with_tied
 from vlmfarm_engine.system.errors import wrap_errors
+
+
+class _InnerOutput(tuple[Tensor]):
+    """Stands in for what a model without its head returns."""
+
+    def __new__(cls, hidden: Tensor) -> Self:
+        return super().__new__(cls, [hidden])
+
+    def __getattr__(self, name: str) -> Tensor | None:
+        return self[0] if name == "last_hidden_state" else None
 
 
 class TorchModel:
     """It has no weights until `load` is called."""
+
+    attention: ClassVar[str | dict[str, str]] = "sdpa"
 
     def __init__(self, configs: Configs) -> None:
         self.configs = configs
@@ -31,7 +44,13 @@ class TorchModel:
 
     def load(self, tensors: Mapping[str, Tensor] | None = None) -> Self:
         """Strictly. By default from the checkpoint, memory-mapped in their stored type."""
-        named = self.current_names(read_tensors(self.configs.folder) if tensors is None else tensors)
+        tensors = read_tensors(self.configs.folder) if tensors is None else tensors
+        refuse_tensors(
+            "stores each expert apart. Save it with save_pretrained(save_original_format=False), which stacks them",
+            [name for name in tensors if ".experts.0." in name],
+            ErrorCode.UNSUPPORTED_MODEL,
+        )
+        named = self.current_names(tensors)
         assign_tensors(self.module, with_tied(self.adapt_tensors(named), self.tied_weights()))
         return self
 
@@ -45,7 +64,10 @@ class TorchModel:
     def build(self) -> Any:
         """The whole model, with no weights yet."""
         return AutoModelForImageTextToText.from_config(
-            copy.deepcopy(self.configs.model), dtype=torch.float32, attn_implementation="sdpa", trust_remote_code=False
+            copy.deepcopy(self.configs.model),
+            dtype=torch.float32,
+            attn_implementation=self.attention,
+            trust_remote_code=False,
         )
 
     def current_names(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -88,9 +110,11 @@ class TorchModel:
         """Whether a picture's tokens attend to its later tokens too."""
         return False
 
-    @property
-    def logit_cap(self) -> float | None:
-        return None
+    def final_logits(self, head_output: Tensor) -> Tensor:
+        """Some models scale or cap them, so the model's own code runs, with all before that point left out."""
+        skipped = {"model": lambda *_, **__: _InnerOutput(head_output[None]), "lm_head": lambda _, same: same}
+        logits: Tensor = with_forwards(self.module, skipped)(return_dict=True).logits[0]
+        return logits
 
     @property
     def projection_widths(self) -> set[int]:

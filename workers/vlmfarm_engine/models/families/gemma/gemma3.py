@@ -1,7 +1,7 @@
 """Gemma 3: one square view through SigLIP. A picture's tokens all see each other, and most layers have a window."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
 
@@ -12,7 +12,7 @@ from vlmfarm_engine.models.families.base.torch_model import TorchModel
 
 
 class Gemma3Prompter(Prompter):
-    markers = ("<start_of_image>", "<image_soft_token>", "<end_of_image>")
+    markers: ClassVar[tuple[str, ...]] = ("<start_of_image>", "<image_soft_token>", "<end_of_image>")
 
     @property
     def picture_marker(self) -> str:
@@ -33,7 +33,6 @@ class Gemma3TorchModel(TorchModel):
 
 class Gemma3(Family):
     name = "gemma3"
-    served_by_genai = True
     prompter_class = Gemma3Prompter
     torch_model_class = Gemma3TorchModel
     exporter_class = StockExporter

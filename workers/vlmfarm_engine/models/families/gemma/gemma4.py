@@ -45,11 +45,6 @@ class Gemma4TorchModel(Gemma3TorchModel):
         text = self.configs.text
         return bool(text.use_bidirectional_attention == "vision" and text.layer_types[layer] == "sliding_attention")
 
-    @property
-    def logit_cap(self) -> float | None:
-        cap: float | None = self.configs.text.final_logit_softcapping
-        return cap
-
 
 class Gemma4Feeder(StockFeeder):
     def embed_tokens(self, graphs: CompiledGraphs, ids: Tensor) -> Tensor:
@@ -74,7 +69,6 @@ class Gemma4Feeder(StockFeeder):
 
 class Gemma4(Family):
     name = "gemma4"
-    served_by_genai = True
     prompter_class = Gemma4Prompter
     torch_model_class = Gemma4TorchModel
     exporter_class = StockExporter

@@ -1,5 +1,6 @@
 """HunYuan-VL: pictures at their own size, and positions of three or four axes (XD-RoPE)."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,21 @@ from vlmfarm_engine.models.families.base.family import Family
 from vlmfarm_engine.models.families.base.feeder import GraphFeeder
 from vlmfarm_engine.models.families.base.prompter import Inputs, Prompter
 from vlmfarm_engine.models.families.base.torch_model import TorchModel
-from vlmfarm_engine.models.families.hunyuan_vl.vision import AnySizeTower
+from vlmfarm_engine.models.families.hunyuan_vl.vision import AnySizeTower, interpolate_as_tencent
 from vlmfarm_engine.models.graphs.compiled import CompiledGraphs
+
+_EMPTY_SYSTEM_TURN = (
+    "{%- if messages[0]['role'] != 'system' -%}"
+    "{%- set messages = [{'role': 'system', 'content': ''}] + messages -%}{%- endif -%}"
+)
 
 
 class HunYuanConfigs(Configs):
+    @property
+    def is_tencents(self) -> bool:
+        """Whether Tencent's own code saved it. A model that transformers has saved was also trained or run there."""
+        return "text_config" not in self.settings
+
     @property
     def axes(self) -> int:
         """Position, column, row and picture. With three, the first is left out."""
@@ -48,6 +59,12 @@ class HunYuanPrompter(Prompter):
         template = HunYuanVLProcessor.get_processor_dict(folder)[0].get("chat_template")
         return HunYuanVLProcessor(HunYuanVLImageProcessor.from_pretrained(folder), tokenizer, template)
 
+    @cached_property
+    def published_template(self) -> str | None:
+        """Tencent always sends a system turn, empty if need be, and the template marks its end with a token."""
+        template = super().published_template
+        return _EMPTY_SYSTEM_TURN + template if template and self.configs.is_tencents else template
+
     def chat_prompt(self, chat: Chat) -> str:
         """The first published template leaves out the tokens around a picture, which the processor insists on."""
         bare = self.processor.image_token
@@ -69,6 +86,14 @@ class HunYuanPrompter(Prompter):
 
 
 class HunYuanTorchModel(TorchModel):
+    configs: HunYuanConfigs
+
+    def build(self) -> Any:
+        model = super().build()
+        if self.configs.is_tencents:
+            interpolate_as_tencent(model.model.vision_tower.embeddings)
+        return model
+
     def image_features(self, inputs: Inputs) -> Tensor:
         tower = self.module.model.vision_tower
         features: Tensor = tower(inputs["pixel_values"], inputs["image_grid_thw"]).pooler_output[0]
@@ -92,7 +117,7 @@ class HunYuanExporter(Exporter):
         vision = self.configs.vision
         merge = vision.spatial_merge_size
         example = {"pixel_values": torch.zeros(2 * merge, 3 * merge, vision.num_channels * vision.patch_size**2)}
-        tower = AnySizeTower(model.module.model.vision_tower)
+        tower = AnySizeTower(model.module.model.vision_tower, added_tenths=int(self.configs.is_tencents))
         tracing.export_module(tower, out_dir, "vision_embeddings", example, {"pixel_values": [0, 1]})
 
     def export_language(self, model: TorchModel, out_dir: Path) -> None:
@@ -102,7 +127,6 @@ class HunYuanExporter(Exporter):
 
 class HunYuanVl(Family):
     name = "hunyuan_vl"
-    served_by_genai = False
     configs_class = HunYuanConfigs
     prompter_class = HunYuanPrompter
     torch_model_class = HunYuanTorchModel

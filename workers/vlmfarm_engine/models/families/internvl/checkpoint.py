@@ -1,4 +1,4 @@
-"""Reads InternVL's own config and tensors as transformers' version of the model, so the checkpoint's code never runs."""
+"""Reads InternVL's own config and tensors as transformers' version of the model."""
 
 import re
 from collections.abc import Mapping

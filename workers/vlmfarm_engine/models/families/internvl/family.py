@@ -42,8 +42,7 @@ class InternVlPrompter(AssembledPrompter):
             tiles = tiler(pictures, return_tensors="pt", **_IMAGENET)
             inputs["pixel_values"], counts = tiles["pixel_values"], map(int, tiles["num_patches"])
             text = re.sub(_PICTURE, lambda _: _START + _TOKEN * self.configs.tile_tokens * next(counts) + _END, text)
-        add_start = not text.startswith(self.tokenizer.bos_token or "")
-        return inputs | {"input_ids": self.tokenizer(text, add_special_tokens=add_start, return_tensors="pt").input_ids}
+        return inputs | self.tokenize(text)
 
 
 class InternVlExporter(AssembledExporter):
@@ -79,7 +78,7 @@ class InternVl(Family):
     configs: InternVlConfigs
 
     @property
-    def served_by_genai(self) -> bool:  # type: ignore[override]
+    def served_by_genai(self) -> bool:
         """GenAI cuts up to 12 tiles, whatever the config says."""
         return self.configs.most_tiles == 12
 

@@ -77,7 +77,6 @@ class LlavaExporter(Exporter):
 
 class Llava(Family):
     name = "llava"
-    served_by_genai = True
     prompter_class = LlavaPrompter
     torch_model_class = LlavaTorchModel
     exporter_class = LlavaExporter

@@ -38,7 +38,6 @@ class LlavaNextExporter(LlavaExporter):
 
 class LlavaNext(Family):
     name = "llava_next"
-    served_by_genai = True
     prompter_class = LlavaPrompter
     torch_model_class = LlavaNextTorchModel
     exporter_class = LlavaNextExporter

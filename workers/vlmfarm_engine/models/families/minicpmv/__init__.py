@@ -1,6 +1,9 @@
-"""MiniCPM-V 2.6."""
+"""MiniCPM-V 2.6, 4.0 and 4.5."""
 
 from vlmfarm_engine.models.families.base.spec import FamilySpec, PictureSize, RawConfig, size_setting
+
+LANGUAGE_TYPES = {"2.6": "qwen2", "4.0": "llama", "4.5": "qwen3"}
+"""By the config's `version`."""
 
 
 def _slices(config: RawConfig) -> PictureSize:
@@ -11,10 +14,10 @@ def _slices(config: RawConfig) -> PictureSize:
 SPECS = (
     FamilySpec(
         "minicpmv",
-        "MiniCPM-V 2.6",
+        "MiniCPM-V",
         f"{__name__}.family",
         "MiniCpmV",
-        variants={"version": ("2.6",)},
+        variants={"version": tuple(LANGUAGE_TYPES)},
         usual_picture=_slices,
     ),
 )

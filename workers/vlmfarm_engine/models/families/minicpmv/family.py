@@ -1,4 +1,4 @@
-"""MiniCPM-V 2.6: an overview and slices of each picture through SigLIP and a resampler into Qwen2."""
+"""MiniCPM-V: an overview and slices of each picture through SigLIP and a resampler into the language model."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -21,6 +21,7 @@ from vlmfarm_engine.models.families.base.feeder import GraphFeeder
 from vlmfarm_engine.models.families.base.prompter import Inputs
 from vlmfarm_engine.models.families.base.torch_model import TorchModel
 from vlmfarm_engine.models.families.base.tracing import export_module
+from vlmfarm_engine.models.families.minicpmv import LANGUAGE_TYPES
 from vlmfarm_engine.models.families.minicpmv.slices import Slicer
 from vlmfarm_engine.models.families.minicpmv.vision import NavitTower, Resampler, patch_positions, sincos_positions
 from vlmfarm_engine.models.graphs.compiled import CompiledGraphs
@@ -33,6 +34,10 @@ class MiniCpmConfigs(AssembledConfigs):
     def queries(self) -> int:
         """The image tokens of one view."""
         return int(self.settings.get("query_num", 64))
+
+    @property
+    def language_type(self) -> str:
+        return LANGUAGE_TYPES[str(self.settings.get("version") or "2.6")]
 
     def vision_settings(self) -> dict[str, Any]:
         return dict(self.settings["vision_config"])
@@ -70,7 +75,7 @@ class MiniCpmPrompter(AssembledPrompter):
             if self.configs.settings.get("use_image_id", True):
                 prompt += f"<image_id>{index}</image_id>"
             prompt += f"<image>{room}</image>" + "\n".join(f"<slice>{room}</slice>" * len(row) for row in rows) + after
-        inputs = {"input_ids": self.tokenizer(prompt, add_special_tokens=False, return_tensors="pt").input_ids}
+        inputs = self.tokenize(prompt)
         return inputs | {"pixel_values": views} if views else inputs
 
 
@@ -114,7 +119,6 @@ class MiniCpmExporter(AssembledExporter):
 
 class MiniCpmV(Family):
     name = "minicpmv"
-    served_by_genai = True
     configs_class = MiniCpmConfigs
     prompter_class = MiniCpmPrompter
     torch_model_class = MiniCpmTorchModel

@@ -45,7 +45,6 @@ class Mistral3Exporter(Exporter):
 
 class Mistral3(Family):
     name = "mistral3"
-    served_by_genai = False
     prompter_class = Mistral3Prompter
     torch_model_class = TorchModel
     exporter_class = Mistral3Exporter

@@ -135,7 +135,7 @@ class NanoLlava(Family):
     configs: NanoLlavaConfigs
 
     @property
-    def served_by_genai(self) -> bool:  # type: ignore[override]
+    def served_by_genai(self) -> bool:
         """GenAI pads every picture to 384 pixels, whatever the config says."""
         return self.configs.pads and self.configs.vision.image_size == 384
 

@@ -69,7 +69,6 @@ class Qwen2Feeder(GraphFeeder):
 
 class Qwen2Vl(Family):
     name = "qwen2_vl"
-    served_by_genai = True
     prompter_class = QwenPrompter
     torch_model_class = QwenTorchModel
     exporter_class = StockExporter

@@ -10,6 +10,15 @@ def _tiles_and_overview(config: RawConfig) -> PictureSize:
 
 
 SPECS = tuple(
-    FamilySpec(model_type, title, f"{__name__}.family", "SmolVlm", any_decoder=True, usual_picture=_tiles_and_overview)
+    FamilySpec(
+        model_type,
+        title,
+        f"{__name__}.family",
+        "SmolVlm",
+        any_decoder=True,
+        served_by_genai=False,
+        tested_on="real weights",
+        usual_picture=_tiles_and_overview,
+    )
     for model_type, title in (("idefics3", "Idefics3 and SmolVLM"), ("smolvlm", "SmolVLM2"))
 )

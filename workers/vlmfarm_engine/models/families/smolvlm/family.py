@@ -120,7 +120,6 @@ class SmolVlmExporter(Exporter):
 
 class SmolVlm(Family):
     name = "smolvlm"
-    served_by_genai = False
     configs_class = SmolVlmConfigs
     prompter_class = SmolVlmPrompter
     torch_model_class = SmolVlmTorchModel

@@ -1,0 +1,20 @@
+from vlmfarm_core.manifest import Quality
+from vlmfarm_core.spec import QualityTarget
+from vlmfarm_engine.pipeline.repair import judge_trial
+from vlmfarm_engine.stages.verify.accuracy import measure_accuracy
+from vlmfarm_engine.stages.verify.quality import Measurement
+from vlmfarm_engine.stages.verify.verdicts import Requirements
+
+PAGE = " ".join(map(str, range(100)))
+
+
+def passes(answers):
+    """The float model leaves out half of the first of four pages."""
+    quality = Quality(kl=0.02, kl_error=0.001, top1=0.95, samples=4, tokens=400, verdict="good")
+    quality.accuracy = measure_accuracy("word_error", [[PAGE]] * 4, [PAGE[:150], PAGE, PAGE, PAGE], answers)
+    return judge_trial(Measurement(quality, [], []), Requirements(QualityTarget(max_accuracy_drop=0.005))).passed
+
+
+def test_beating_the_float_model_on_one_sample_pays_for_no_mistakes_on_the_others():
+    assert passes([PAGE] * 4)
+    assert not passes([PAGE, *[PAGE.replace("50 51", "x y")] * 3])
