@@ -21,6 +21,7 @@ ENGINE = ROOT / "workers" / "vlmfarm_engine"
 FAMILY_WORDS = {
     "gemma": "gemma|per_layer_",
     "general": "got.ocr|glimmer",
+    "phi3_v": "phi3_v|phi-3-vision",
     "internvl": "internvl|ps_version",
     "mistral3": "mistral ?3|pixtral",
     "hunyuan_vl": "hunyuan|xdrope",

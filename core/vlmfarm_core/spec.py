@@ -122,7 +122,7 @@ class Quantization(Strict):
     def _imply_weight_format(self) -> Self:
         if self.quant_mode:
             implied = _QUANT_MODE_WEIGHTS[self.quant_mode]
-            if self.weight_format not in ("int4", implied) or self.static_vision:
+            if self.static_vision or ("weight_format" in self.model_fields_set and self.weight_format != implied):
                 raise ValueError("quant_mode cannot be used with weight_format or static_vision, which it decides")
             self.weight_format = implied
         return self

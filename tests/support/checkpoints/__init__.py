@@ -26,6 +26,7 @@ BUILDERS = {
     "nanollava": "nanollava:build",
     "minicpmv": "minicpmv:build",
     "minicpmv4": "minicpmv:build_4",
+    "phi3_v": "phi3_v:build",
     "got_ocr2": "general:build_got_ocr2",
     "muse_glimmer": "general:build_muse_glimmer",
     "llava_phi3": "llava:build_phi3",

@@ -98,7 +98,7 @@ def _draw(name, shape, sizes, generator):
     if len(shape) == 1:
         offset = int(sizes.norms_add_one and bool(re.search(r"language_model.*(?<!attn\.)norm\.weight", name)))
         return (0.5 * noise - 0.25).exp() - offset if name.endswith("weight") else noise
-    if "embed_tokens" in name:
+    if ".embed_tokens" in name:
         return noise * (2.5 / sizes.hidden**0.5 if sizes.tied else 0.5)
     if re.search("position_embedding|pos_embed", name):
         return 0.5 * noise

@@ -36,7 +36,7 @@ SAMPLES = {
         [Blotches(150, 150), "Read the text of the document and answer the question. " * 8 + "Why?"]
     ),
 }
-NOT_IN_TRANSFORMERS = ("nanollava", "minicpmv", "minicpmv4", "internvl")
+NOT_IN_TRANSFORMERS = ("nanollava", "minicpmv", "minicpmv4", "internvl", "phi3_v")
 ANSWER_TOKENS = 8
 IN_INT8 = (HEAD, "mlp.gate", "router.proj", "expert_gate", "in_proj_a", "in_proj_b", "per_layer_model_projection")
 
@@ -169,8 +169,8 @@ def test_genai_gives_our_greedy_tokens_on_the_float_export(stand_in, backend, mo
     monkeypatch.setenv("VISION_PREPROCESS", "CPP")  # by default it resizes for Qwen with another filter than Pillow's
     family, samples = stand_in.export.family, list(SAMPLES.values())
     if not family.served_by_genai:
-        assert stand_in.name.startswith(("smolvlm", "hunyuan", "mistral3", "got_ocr2", "muse_glimmer"))
-        pytest.skip("GenAI does not know this family")
+        assert stand_in.name.startswith(("smolvlm", "hunyuan", "mistral3", "phi3_v", "got_ocr2", "muse_glimmer"))
+        pytest.skip("GenAI does not serve this family")
     if (stand_in.name, backend) == ("gemma3", "SDPA"):
         # That back end counts this family's prompt from 1 and its answer from 0, so one position is used twice.
         def repeating(prompt, embeds):

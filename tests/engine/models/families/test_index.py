@@ -17,10 +17,6 @@ from vlmfarm_engine.models.families.base.family import open_family
     [
         ({"model_type": "paligemma"}, "'paligemma'"),
         ({"model_type": "gemma3n"}, "several residual streams"),
-        (
-            {"model_type": "llava", "text_config": {"model_type": "phi3", "rope_scaling": {"long_factor": [2]}}},
-            "long prompts",
-        ),
         ({}, "None"),
         ({"model_type": ["llava"]}, "['llava']"),
         ({"model_type": "llava", "mm_vision_tower": "clip"}, "no text_config"),

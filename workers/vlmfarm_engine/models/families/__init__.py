@@ -47,10 +47,6 @@ def check_supported(config: dict[str, Any]) -> FamilySpec:
             raise _unsupported("config.json has no text_config: name the model's conversion to transformers.")
         if (decoder := text_config.get("model_type", "llama")) not in PLAIN_DECODERS:
             raise _unsupported(f"The language model is {decoder!r}, not one of {', '.join(PLAIN_DECODERS)}.")
-        if decoder == "phi3" and (text_config.get("rope_scaling") or text_config.get("rope_parameters") or {}).get(
-            "long_factor"
-        ):
-            raise _unsupported("Its rotary embedding changes for long prompts, which the export cannot follow.")
     return spec
 
 

@@ -15,8 +15,9 @@ _SMALL_TABLE = 2**24
 
 def compute_in_float32(model: nn.Module) -> nn.Module:
     model.requires_grad_(False).eval()
-    for module in model.modules():
-        if type(module) is nn.Linear:
+    for name, module in model.named_modules():
+        # A patch embedding is converted, since some vision towers round the pixels to its type.
+        if type(module) is nn.Linear and "patch_embed" not in name:
             module.forward = partial(linear, weight=module.weight, bias=module.bias)  # type: ignore[method-assign]
         elif isinstance(module, nn.Embedding) and module.weight.numel() > _SMALL_TABLE:
             module.register_forward_hook(_upcast_output)

@@ -77,8 +77,9 @@ def _export_text_processing(family: Family, out_dir: Path) -> None:
 
 
 def _write_chat_template(family: Family, tokenizer: Any, out_dir: Path) -> None:
-    tokenizer.chat_template = with_start_token(tokenizer, family.prompter.chat_template)
-    if adds_start_token(tokenizer):
+    tokenizer.chat_template = family.prompter.chat_template
+    if adds_start_token(tokenizer) and not family.prompter.tokenizes_in_pieces:
+        tokenizer.chat_template = with_start_token(tokenizer, tokenizer.chat_template)
         tokenizer.add_bos_token = False  # Or transformers would give a templated text a second one.
     save_tokenizer(tokenizer, out_dir)
 

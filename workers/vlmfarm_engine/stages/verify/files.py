@@ -86,7 +86,7 @@ def check_tokenizers(bundle: Path, source: Family) -> Check:
 
 
 def _template_problems(bundle: Path, source: Family, by_genai: dict[str, list[str]]) -> list[str]:
-    """Every reader must come to the source's tokens with no special token added, since the servers add none."""
+    """Every reader must come to the source's tokens with no special token added, unless the servers add one."""
     if not (bundle / _TEMPLATE).is_file():
         return []
     template, tokenizer = (bundle / _TEMPLATE).read_text(encoding="utf-8"), source.prompter.tokenizer
@@ -99,9 +99,10 @@ def _template_problems(bundle: Path, source: Family, by_genai: dict[str, list[st
     except (TemplateError, TypeError) as error:
         return [f"{_TEMPLATE} does not render: {error}"]
     expected = source.prompter.encode(Sample(_PHRASES[:1]))["input_ids"][0].tolist()
+    in_pieces = source.prompter.tokenizes_in_pieces
     words = next(iter(readings.values()))[-1].split()
     return [
         f"{reader}, makes another prompt than the source's: {texts[-1][-200:]!r}"
         for reader, texts in (readings | by_genai).items()
-        if texts[-1].split() != words or tokenizer.encode(texts[0], add_special_tokens=False) != expected
+        if texts[-1].split() != words or tokenizer.encode(texts[0], add_special_tokens=in_pieces) != expected
     ]

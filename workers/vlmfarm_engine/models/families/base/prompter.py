@@ -46,6 +46,8 @@ class Prompter:
     """Strings that mark a picture's place, besides the processor's own image and video tokens."""
     keeps_picture_size: ClassVar[bool] = False
     """Whether a larger picture makes more tokens, up to `max_pixels`, which is then `size.longest_edge`."""
+    tokenizes_in_pieces: ClassVar[bool] = False
+    """Whether the text between pictures is tokenized piece by piece, each with a start token, by the servers too."""
     default_picture_tokens: ClassVar[int | None] = None
     """The most for one picture unless the job says otherwise, where the published limit is not safe to serve."""
 

@@ -11,7 +11,7 @@ LINKED_CONFIG = "linked_config.json"
 PIXEL_LIMIT = "pixel_limit.json"
 """The job's `max_pixels`, or null. A bundle has no such file, since its processor holds the limit."""
 
-WITH_REAL_FILES = "a stand-in, and a published config and template"
+WITH_REAL_FILES = "a stand-in, and published files"
 
 RawConfig = dict[str, Any]
 """A config.json that nothing has checked yet."""

@@ -27,10 +27,6 @@ class Gemma4Prompter(Gemma3Prompter):
 
 
 class Gemma4TorchModel(Gemma3TorchModel):
-    def image_features(self, inputs: Inputs) -> Tensor:
-        self.module.model.vision_tower.patch_embedder.float()  # It rounds the pixels to its weight's type.
-        return super().image_features(inputs)
-
     def embed_tokens(self, ids: Tensor) -> Tensor:
         tables = [table for name, table in self.decoder.named_children() if name.startswith("embed_tokens")]
         return torch.cat([table(ids) for table in tables], dim=-1)

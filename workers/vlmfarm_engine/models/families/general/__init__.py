@@ -3,9 +3,6 @@
 from vlmfarm_engine.models.families.base.spec import FamilySpec
 
 SPECS = tuple(
-    FamilySpec(model_type, title, f"{__name__}.family", "GeneralFamily", served_by_genai=False, tested_on=tested_on)
-    for model_type, title, tested_on in (
-        ("got_ocr2", "GOT-OCR 2", "a stand-in"),
-        ("muse_glimmer", "Muse Glimmer", "a stand-in"),
-    )
+    FamilySpec(model_type, title, f"{__name__}.family", "GeneralFamily", served_by_genai=False)
+    for model_type, title in (("got_ocr2", "GOT-OCR 2"), ("muse_glimmer", "Muse Glimmer"))
 )

@@ -14,6 +14,7 @@ SPECS = (
         "InternVL",
         f"{__name__}.family",
         "InternVl",
+        tested_on="a stand-in, and a published template",
         any_decoder=True,
         variants={"ps_version": ("v2",), "select_layer": ("-1",), "use_thumbnail": ("True",)},
         usual_picture=_tiles_and_overview,

@@ -1,6 +1,6 @@
 """MiniCPM-V 2.6, 4.0 and 4.5."""
 
-from vlmfarm_engine.models.families.base.spec import FamilySpec, PictureSize, RawConfig, size_setting
+from vlmfarm_engine.models.families.base.spec import WITH_REAL_FILES, FamilySpec, PictureSize, RawConfig, size_setting
 
 LANGUAGE_TYPES = {"2.6": "qwen2", "4.0": "llama", "4.5": "qwen3"}
 """By the config's `version`."""
@@ -17,6 +17,7 @@ SPECS = (
         "MiniCPM-V",
         f"{__name__}.family",
         "MiniCpmV",
+        tested_on=WITH_REAL_FILES,
         variants={"version": tuple(LANGUAGE_TYPES)},
         usual_picture=_slices,
     ),

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from vlmfarm_engine.models.families.base.spec import FamilySpec, native_resolution
+from vlmfarm_engine.models.families.base.spec import WITH_REAL_FILES, FamilySpec, native_resolution
 
 
 def _fix_image_processor(folder: Path) -> None:
@@ -20,7 +20,13 @@ def _fix_image_processor(folder: Path) -> None:
 
 SPECS = tuple(
     FamilySpec(
-        model_type, title, f"{__name__}.{module}", name, usual_picture=native_resolution, fix_files=_fix_image_processor
+        model_type,
+        title,
+        f"{__name__}.{module}",
+        name,
+        usual_picture=native_resolution,
+        fix_files=_fix_image_processor,
+        tested_on=WITH_REAL_FILES if model_type == "qwen3_5" else "a stand-in",
     )
     for model_type, title, module, name in (
         ("qwen2_vl", "Qwen2-VL", "family", "Qwen2Vl"),

@@ -56,7 +56,8 @@ def _shared(scales: Tensor, source_rows: Tensor | None = None) -> Tensor:
     """The geometric mean over the columns of each source row, with the median at 1."""
     logs = scales.log()
     if source_rows is not None:
-        logs = torch.zeros_like(logs).scatter_reduce(0, source_rows, logs, "mean", include_self=False)[source_rows]
+        by_row = logs.new_zeros(int(source_rows.max()) + 1)
+        logs = by_row.scatter_reduce(0, source_rows, logs, "mean", include_self=False)[source_rows]
     return (logs - logs.median()).exp()
 
 
