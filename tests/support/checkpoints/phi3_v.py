@@ -1,4 +1,4 @@
-"""After microsoft/Phi-3.5-vision-instruct. GenAI insists on the real tower's width and patches, but not on its depth."""
+"""After microsoft/Phi-3.5-vision-instruct. GenAI insists on the real tower's width and patches."""
 
 import torch
 from transformers import CLIPVisionConfig, CLIPVisionModel, Phi3Config, Phi3ForCausalLM

@@ -60,12 +60,10 @@ def _round_for_smallest(
     def try_share(error_share: float) -> MixResult:
         layers = compress_to(error_share)
         if (plan := str(list(map(_grid, layers)))) not in trials:
-            trial = trials[plan] = (
-                judge_trial(found, requirements) if (found := measure()) else MixResult(0, passed=False)
-            )
-            outcome = (
-                f"{'Good' if trial.passed else 'Not good'} enough, at a KL of {trial.kl:.3g}" if found else "Broken"
-            )
+            found = measure()
+            trial = trials[plan] = judge_trial(found, requirements) if found else MixResult(0, passed=False)
+            verdict = "Good enough" if trial.passed else "Not good enough"
+            outcome = f"{verdict}, at a KL of {trial.kl:.3g}" if found else "Broken"
             progress.advance(1, f"{outcome}: {_census(layers, by_group=False)}")
         return trials[plan]
 
@@ -80,10 +78,14 @@ def judge_trial(found: Measurement, requirements: Requirements) -> MixResult:
     quality, limit = found.quality, requirements.target.max_accuracy_drop
     if quality.verdict == "poor" and (found.runaways or not requirements.accepts_poor):
         return MixResult(quality.kl, passed=False)
-    if limit is None or quality.accuracy is None or quality.kl > requirements.kl_to_spend:
-        return MixResult(quality.kl, passed=quality.kl <= requirements.kl_to_spend)
+    if quality.kl > requirements.kl_to_spend:
+        return MixResult(quality.kl, passed=False)
+    if limit is None or quality.accuracy is None:
+        return MixResult(quality.kl, passed=found.passes_gate, is_clear=False)
     drop, error, lost = quality.accuracy.drop, quality.accuracy.drop_error, quality.accuracy.lost or 0
-    return MixResult(quality.kl, passed=drop <= limit / 2 and lost <= limit, is_clear=drop - error > limit)
+    return MixResult(
+        quality.kl, passed=found.passes_gate and drop <= limit / 2 and lost <= limit, is_clear=drop - error > limit
+    )
 
 
 def first_round(

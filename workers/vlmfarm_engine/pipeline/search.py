@@ -33,7 +33,7 @@ class MixResult(NamedTuple):
     kl: float
     passed: bool
     is_clear: bool = True
-    """False for a failure by a drop in accuracy that chance could explain."""
+    """False for a failure that one near tie could explain: a small drop in accuracy, or an answer at the gate."""
 
 
 def share_for_smallest(measure: Callable[[float], MixResult], target: float) -> float:

@@ -41,6 +41,8 @@ class Measurement:
     scored: list[Scored]
     runaways: list[str]
     """What is wrong with each answer that fails the bundle by its ending. They quote nothing of the samples."""
+    passes_gate: bool = True
+    """True if the gate was not tried."""
 
 
 class QualityMeter:

@@ -1,6 +1,7 @@
 """The verify stage."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -52,16 +53,16 @@ def verify(bundle: Path, float_export: Path, baseline: Baseline, context: JobCon
 def measure_on_tuning_samples(bundle: Path, baseline: Baseline, context: JobContext) -> Measurement | None:
     """On samples of its own, so that a search leaves those of the checks unseen. None if the bundle is broken.
 
-    A model with few bits can still do the user's task and loop on any other, so `smallest` tries the gate first.
+    A model with few bits can still do the user's task and loop on any other, so `smallest` tries the gate too.
     """
     runner = PagedRunner(open_family(bundle), context.cache, converted_decoder)
     try:
-        if baseline.spec.quality.smallest:
-            gate_samples = [case.sample for case in baseline.gate.cases]
-            baseline.float_answers.prepare([*baseline.tuning_meter.first_round, *gate_samples])
-            if not baseline.gate.run_paged(runner).check.passed:
-                return None
-        return baseline.tuning_meter.measure(runner)
+        if not baseline.spec.quality.smallest:
+            return baseline.tuning_meter.measure(runner)
+        samples = [*baseline.tuning_meter.first_round, *(case.sample for case in baseline.gate.cases)]
+        baseline.float_answers.prepare(samples)
+        runner.serve(samples, list(map(baseline.float_answers.bundle_limit, samples)))  # in one batch
+        return replace(baseline.tuning_meter.measure(runner), passes_gate=baseline.gate.run_paged(runner).check.passed)
     except (ServingError, NotFiniteError):
         return None
     finally:
