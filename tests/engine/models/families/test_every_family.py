@@ -104,6 +104,8 @@ def test_the_float_export_gives_the_pytorch_models_logits(stand_in, shape):
 @each_sample
 def test_calibration_sees_the_prompt_that_the_graphs_make(stand_in, shape):
     ours, graphs = stand_in.embed(SAMPLES[shape]), stand_in.export.embed(SAMPLES[shape])
+    if stand_in.name == "muse_glimmer":  # Its language graph starts with the norm that ends PyTorch's vision tower.
+        ours, graphs = (replace(own, embeds=torch.rms_norm(own.embeds, [128])) for own in (ours, graphs))
 
     torch.testing.assert_close(vars(ours), vars(graphs), atol=2e-4, rtol=0)
     assert bool(ours.is_image.any()) == (shape != "text")
@@ -185,4 +187,8 @@ def test_genai_gives_our_greedy_tokens_on_the_float_export(stand_in, backend, mo
     ).replies
 
     ours = [[token for token in answer if token not in family.prompter.end_tokens] for answer in answers]
-    assert dict(zip(SAMPLES, (reply.tokens for reply in replies), strict=True)) == dict(zip(SAMPLES, ours, strict=True))
+    for (shape, sample), reply, answer in zip(SAMPLES.items(), replies, ours, strict=True):
+        if reply.tokens != answer:  # Only where the two best logits are closer than the export is exact.
+            place = next(index for index, token in enumerate(reply.tokens) if token != answer[index])
+            (logits,) = stand_in.export.logits([stand_in.export.embed(sample)], [answer])
+            assert logits[place, answer[place]] - logits[place, reply.tokens[place]] < 5e-4, shape

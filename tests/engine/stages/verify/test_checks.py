@@ -20,7 +20,9 @@ from tests.support.bundles import (
 from tests.support.checkpoints import build, float_export
 from tests.support.inputs import builtin_checks
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_engine.models.graphs import compiled
 from vlmfarm_engine.models.graphs.files import LANGUAGE_GRAPH
+from vlmfarm_engine.models.matmul import torch_threads
 from vlmfarm_engine.models.runtimes.paged_runner import PagedRunner
 from vlmfarm_engine.models.runtimes.serving import Reply
 from vlmfarm_engine.samples.sample import Sample
@@ -171,7 +173,7 @@ def test_only_fast_leaves_a_bundle_between_good_and_fair_after_one_round(bundle,
     assert (fast.samples, fast.decided, best.samples) == (8, False, 12)
 
 
-@pytest.mark.parametrize("start", [0, 200])
+@pytest.mark.parametrize("start", [0, 60])
 def test_the_gate_refuses_a_stretch_of_arbitrary_tokens_wherever_it_is(verifier, bundle, monkeypatch, start):
     def serve(runner, samples, limits, real=PagedRunner.serve):
         served = real(runner, samples, limits)
@@ -267,12 +269,17 @@ def test_a_model_with_flat_logits_passes_and_wrong_positions_in_it_do_not(tmp_pa
     assert "positions or cache are wrong" in verifier.run(bundle).cause
 
 
-def test_a_cpu_with_bf16_is_gated_in_it(monkeypatch):
+@pytest.mark.parametrize(("threads", "precision"), [(2, "bf16"), (1, "f32")])
+def test_a_cpu_with_amx_is_gated_in_bf16_unless_one_thread_would_crash(monkeypatch, threads, precision):
     class Xeon:
         def get_property(self, device, name):
             return ["BF16", "FP32", "INT8"]
 
-    monkeypatch.setattr(gate, "core", Xeon())
-    assert list(gate.genai_settings().values()) == [
-        {"ATTENTION_BACKEND": backend, "INFERENCE_PRECISION_HINT": "bf16"} for backend in ("PA", "SDPA")
+    monkeypatch.setattr(compiled, "core", Xeon())
+    monkeypatch.setattr(compiled, "instruction_sets", lambda: ["amx_bf16"])
+    with torch_threads(threads):
+        settings = [compiled.thread_settings() | own for own in gate.genai_settings().values()]
+    assert [(own["ATTENTION_BACKEND"], own["INFERENCE_PRECISION_HINT"]) for own in settings] == [
+        ("PA", precision),
+        ("SDPA", precision),
     ]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_engine.models.graphs.files import graph_path, require_written
+from vlmfarm_engine.system.hardware import instruction_sets
 
 EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
 """The runtime adds no rounding of its own, so any error is the weights'."""
@@ -18,7 +19,17 @@ core = ov.Core()
 
 def thread_settings() -> dict[str, str]:
     """Give OpenVINO the cores that PyTorch has, and leave their choice to the system: other jobs may share the node."""
-    return {"INFERENCE_NUM_THREADS": str(torch.get_num_threads()), "ENABLE_CPU_PINNING": "NO"}
+    settings = {"INFERENCE_NUM_THREADS": str(torch.get_num_threads()), "ENABLE_CPU_PINNING": "NO"}
+    return settings | ({"INFERENCE_PRECISION_HINT": "f32"} if _bf16_would_crash() else {})
+
+
+def can_run_bf16() -> bool:
+    return "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES") and not _bf16_would_crash()
+
+
+def _bf16_would_crash() -> bool:
+    """With AMX and one thread, OpenVINO divides by zero while it compiles a fused MLP."""
+    return torch.get_num_threads() == 1 and "amx_bf16" in instruction_sets()
 
 
 def save_graph(graph: ov.Model, target: Path, to_fp16: bool = False) -> None:

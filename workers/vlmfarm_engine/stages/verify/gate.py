@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vlmfarm_core.manifest import Check, RuntimeFigures
-from vlmfarm_engine.models.graphs.compiled import core
+from vlmfarm_engine.models.graphs.compiled import can_run_bf16
 from vlmfarm_engine.models.prompt import ANSWER_TOKENS, Prompt
 from vlmfarm_engine.models.runtimes.genai_runner import serve_genai
 from vlmfarm_engine.models.runtimes.graph_model import answer_text
@@ -51,7 +51,7 @@ class Outcome:
 def genai_settings() -> dict[str, dict[str, str]]:
     """Each way to serve in GenAI, by name. The KV cache and the activations are quantized as the runtime likes."""
     settings = {"GenAI, PagedAttention": {"ATTENTION_BACKEND": "PA"}, "GenAI, SDPA": {"ATTENTION_BACKEND": "SDPA"}}
-    if "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+    if can_run_bf16():
         return {f"{name}, bf16": config | {"INFERENCE_PRECISION_HINT": "bf16"} for name, config in settings.items()}
     return settings
 

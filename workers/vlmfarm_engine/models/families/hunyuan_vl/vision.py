@@ -56,7 +56,7 @@ def interpolate_as_tencent(embeddings: Any) -> None:
 
 def _neighbours(count: int, edge: int, added_tenths: int) -> tuple[Tensor, Tensor]:
     """The cells on either side of each patch's centre and their weights, [2, count]. bf16 cannot blur integers."""
-    tenths = 10 * count + added_tenths
+    tenths = 10 * count + added_tenths * (count != edge)  # PyTorch copies an axis that keeps its size.
     cell = 2 * tenths
     centres = (10 * (2 * torch.arange(count) + 1) * edge - tenths).clamp(min=0)
     before = centres // cell

@@ -23,6 +23,16 @@ class Mistral3Prompter(Prompter):
         return str(self.processor.image_token)
 
 
+class Mistral3TorchModel(TorchModel):
+    def image_features(self, inputs: Inputs) -> Tensor:
+        """transformers' own fails on a picture of one token."""
+        model, sizes = self.module.model, inputs["image_sizes"]
+        states = model.vision_tower(inputs["pixel_values"], image_sizes=sizes, output_hidden_states=True).hidden_states
+        patches = torch.cat([states[layer][0] for layer in _feature_layers(self.module)], dim=-1)
+        features: Tensor = model.multi_modal_projector(patches, sizes)
+        return features
+
+
 class Mistral3Feeder(GraphFeeder):
     def image_features(self, graphs: CompiledGraphs, inputs: Inputs) -> Tensor:
         """The processor pads the pictures to one size."""
@@ -46,9 +56,14 @@ class Mistral3Exporter(Exporter):
 class Mistral3(Family):
     name = "mistral3"
     prompter_class = Mistral3Prompter
-    torch_model_class = TorchModel
+    torch_model_class = Mistral3TorchModel
     exporter_class = Mistral3Exporter
     feeder_class = Mistral3Feeder
+
+
+def _feature_layers(model: Any) -> list[int]:
+    layers = model.config.vision_feature_layer
+    return [layers] if isinstance(layers, int) else list(layers)
 
 
 class _Tower(nn.Module):
@@ -57,8 +72,7 @@ class _Tower(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.tower, self.norm = model.model.vision_tower, model.model.multi_modal_projector.norm
-        layers = model.config.vision_feature_layer
-        self.feature_layers = [layers] if isinstance(layers, int) else layers
+        self.feature_layers = _feature_layers(model)
 
     def forward(self, pixel_values: Tensor) -> Tensor:
         grid, longest = self.tower.patch_conv(pixel_values), self.tower.config.image_size // self.tower.patch_size
