@@ -18,8 +18,7 @@ x-settings: &settings
 
 x-api-image: &api-image
   image: vlmfarm-api:0.1.0
-  build: {context: .., dockerfile: deploy/Dockerfile, target: api}
-  pull_policy: build
+  pull_policy: never
   environment: *settings
 
 x-after-setup: &after-setup
@@ -60,6 +59,9 @@ services:
 
   migrate:
     <<: *api-image
+    # Only this service builds the image. The others that use it start after this one.
+    build: {context: .., dockerfile: deploy/Dockerfile, target: api}
+    pull_policy: build
     command: [migrate]
     depends_on:
       postgres: {condition: service_healthy}
@@ -74,6 +76,7 @@ services:
         if "vlmfarm" not in [bucket["Name"] for bucket in s3.list_buckets()["Buckets"]]:
             s3.create_bucket(Bucket="vlmfarm")
     depends_on:
+      migrate: {condition: service_completed_successfully}
       seaweedfs: {condition: service_healthy}
 
   postgres:

@@ -17,7 +17,7 @@ from packaging.utils import canonicalize_name
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PACKAGES = [ROOT / path for path in PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]]
-ENGINE = ROOT / "workers" / "vlmfarm_engine"
+ENGINE = ROOT / "engine" / "vlmfarm_engine"
 FAMILY_WORDS = {
     "gemma": "gemma|per_layer_",
     "general": "got.ocr|glimmer",

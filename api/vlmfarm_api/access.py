@@ -3,21 +3,21 @@
 import ipaddress
 import logging
 import secrets
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Annotated, Any, get_args
+from typing import Annotated
 
 from fastapi import Depends, Request
+from fastapi.concurrency import run_in_threadpool
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.jobs import Scope
+from vlmfarm_services.services import Services
 from vlmfarm_storage.records import tokens
-from vlmfarm_workers.services import Services
 
 log = logging.getLogger(__name__)
-_SCOPES = get_args(Scope)
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,17 @@ class Caller:
     name: str | None
     scope: Scope
     secret: str | None = field(default=None, repr=False)
+    team: str = ""
+
+    @property
+    def owner(self) -> str:
+        """Whom its uploads belong to. No token's name has a colon."""
+        return f"team:{self.team}" if self.team else self.name or ""
+
+    @property
+    def sees_uploads_of(self) -> str | None:
+        """None for all that its view of the database has."""
+        return None if self.scope == "admin" else self.owner
 
 
 class Access:
@@ -48,8 +59,14 @@ class Access:
             return Caller("VLMFARM_ADMIN_TOKEN", "admin", secret)
         with _outage_unexplained():
             if token := tokens.find_token(self._database, secret):
-                return Caller(token.name, token.scope, secret)
+                return Caller(token.name, token.scope, secret, token.team)
         raise VlmfarmError(ErrorCode.UNAUTHORIZED, "The token is unknown or has been revoked.")
+
+    def still_admitted(self, secrets: Collection[str | None]) -> Collection[str | None]:
+        """Of those that `identify` has once taken."""
+        if not self.needs_tokens():
+            return secrets
+        return {*tokens.still_valid(self._database, list(filter(None, secrets))), *filter(None, [self._admin_token])}
 
 
 @contextmanager
@@ -69,7 +86,7 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def refuse_other_sites(request: Request) -> None:
+async def refuse_other_sites(request: Request) -> None:
     """Host gives away a page that has pointed its own name at this machine, and Origin any other."""
     host = request.headers.get("host", "")
     name, _, port = host.rpartition(":")
@@ -79,29 +96,39 @@ def refuse_other_sites(request: Request) -> None:
         refusal = f"from the Origin {origin}"
     else:
         return
-    if not request.app.state.access.needs_tokens():
+    if not await run_in_threadpool(request.app.state.access.needs_tokens):
         raise VlmfarmError(ErrorCode.FORBIDDEN, f"Without tokens, this API takes no request {refusal}.")
 
 
-def _requires(scope: Scope) -> Any:
-    def caller(
-        request: Request, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
-    ) -> Caller:
-        found: Caller = request.app.state.access.identify(bearer.credentials if bearer else None)
-        if _SCOPES.index(found.scope) < _SCOPES.index(scope):
-            raise VlmfarmError(ErrorCode.FORBIDDEN, f"This needs the scope {scope}, and the token has {found.scope}.")
-        return found
-
-    return Depends(caller)
+def _caller(
+    request: Request, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
+) -> Caller:
+    found: Caller = request.app.state.access.identify(bearer.credentials if bearer else None)
+    return found
 
 
-async def _services(request: Request) -> Services:
+Reader = Annotated[Caller, Depends(_caller)]
+
+
+async def _submitter(caller: Reader) -> Caller:
+    if caller.scope == "read":
+        raise VlmfarmError(ErrorCode.FORBIDDEN, "This needs the scope submit, and the token has read.")
+    return caller
+
+
+async def _whole_farm(request: Request) -> Services:
     services: Services = request.app.state.services
     return services
 
 
-CAN_READ = _requires("read")
-Reader = Annotated[Caller, CAN_READ]
-Submitter = Annotated[Caller, _requires("submit")]
-Admin = Annotated[Caller, _requires("admin")]
-Farm = Annotated[Services, Depends(_services)]
+WholeFarm = Annotated[Services, Depends(_whole_farm)]
+"""Only for the routes that take no token."""
+
+
+async def _callers_farm(farm: WholeFarm, caller: Reader) -> Services:
+    return farm.of_team(caller.team)
+
+
+Submitter = Annotated[Caller, Depends(_submitter)]
+Farm = Annotated[Services, Depends(_callers_farm)]
+"""Needs a token, and has only the rows of the token's team. No route keeps teams apart by itself."""

@@ -1,25 +1,28 @@
 """The files of a job's bundle."""
 
 import hashlib
-import itertools
 import mimetypes
 import re
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
+from functools import partial
 from typing import Annotated
 from urllib.parse import quote
 
-from fastapi import APIRouter, Header, HTTPException
+from fastapi import APIRouter, Header, HTTPException, Request
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
-from vlmfarm_api.access import CAN_READ, Farm
+from vlmfarm_api.access import Farm, Reader
+from vlmfarm_api.slow_work import in_own_thread, run_for_client
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.jobs import Artifact, Page
 from vlmfarm_core.manifest import BundleFile, stored_files
+from vlmfarm_storage.database import Database
 from vlmfarm_storage.objects import ObjectStore
 from vlmfarm_storage.records import views
 from vlmfarm_storage.tables import ResultRow
 
-router = APIRouter(prefix="/jobs/{job_id}/artifacts", tags=["jobs"], dependencies=[CAN_READ])
+router = APIRouter(prefix="/jobs/{job_id}/artifacts", tags=["jobs"])
 # Part of a bundle comes from the model's source, and must not run as this site's own page.
 _HEADERS = {"Accept-Ranges": "bytes", "Content-Security-Policy": "sandbox", "X-Content-Type-Options": "nosniff"}
 
@@ -31,12 +34,15 @@ def list_artifacts(job_id: str, farm: Farm) -> Page[Artifact]:
 
 
 @router.get("/{path:path}", response_class=StreamingResponse, responses={206: {"description": "The range."}})
-def download_artifact(
-    job_id: str, path: str, farm: Farm, wanted: Annotated[str, Header(alias="Range")] = ""
+async def download_artifact(
+    job_id: str,
+    path: str,
+    farm: Farm,
+    caller: Reader,
+    request: Request,
+    wanted: Annotated[str, Header(alias="Range")] = "",
 ) -> StreamingResponse:
-    result = views.get_result(farm.database, job_id)
-    if (file := next((file for file in stored_files(result.manifest) if file.path == path), None)) is None:
-        raise VlmfarmError(ErrorCode.NOT_FOUND, f"The bundle has no file {path!r}.")
+    result, file = await run_in_threadpool(_find_file, farm.database, job_id, path)
     part = _byte_range(wanted, file.size)
     start, stop = part or (0, file.size)
     headers = _HEADERS | {"Content-Length": str(stop - start), "ETag": f'"{file.sha256}"'}
@@ -45,12 +51,19 @@ def download_artifact(
     chunks = farm.store.stream(f"{result.prefix}/{path}", *(part or ()))
     if not part:  # Whoever asks for ranges must check their sum.
         chunks = _checked(chunks, file)
+    read = partial(next, chunks, b"")
     try:
-        first = next(chunks, b"")  # while a failure can still be the answer
+        first = await run_for_client(request, "store", caller, read)  # while a failure can still be the answer
     except FileNotFoundError:
         raise VlmfarmError(ErrorCode.NOT_FOUND, f"{path} has been removed from the store.") from None
+
+    async def body() -> AsyncIterator[bytes]:
+        yield first
+        while chunk := await in_own_thread("store", caller, read):
+            yield chunk
+
     media_type = mimetypes.guess_type(path)[0] or "application/octet-stream"
-    return StreamingResponse(itertools.chain([first], chunks), 206 if part else 200, headers, media_type)
+    return StreamingResponse(body(), 206 if part else 200, headers, media_type)
 
 
 def artifacts_of(result: ResultRow, job_id: str, store: ObjectStore) -> list[Artifact]:
@@ -62,6 +75,13 @@ def artifacts_of(result: ResultRow, job_id: str, store: ObjectStore) -> list[Art
         )
         for file in stored_files(result.manifest)
     ]
+
+
+def _find_file(database: Database, job_id: str, path: str) -> tuple[ResultRow, BundleFile]:
+    result = views.get_result(database, job_id)
+    if (file := next((file for file in stored_files(result.manifest) if file.path == path), None)) is None:
+        raise VlmfarmError(ErrorCode.NOT_FOUND, f"The bundle has no file {path!r}.")
+    return result, file
 
 
 def _checked(chunks: Iterator[bytes], file: BundleFile) -> Iterator[bytes]:

@@ -1,24 +1,23 @@
-"""Uploading a checkpoint or an adapter, part by part."""
+"""Uploading a checkpoint or an adapter part by part, and listing and deleting those."""
 
-import pathlib
 from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Path, Request
-from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel
 
-from vlmfarm_api.access import Caller, Farm, Submitter
+from vlmfarm_api.access import Farm, Submitter
 from vlmfarm_api.json_route import JsonRoute
-from vlmfarm_api.uploads import BINARY_BODY, Upload, may_use, received, record_owner
+from vlmfarm_api.parameters import Text
+from vlmfarm_api.slow_work import run_for_client
+from vlmfarm_api.uploads import BINARY_BODY, Upload, add_list_and_delete, received
 from vlmfarm_core.checkpoints import PART_BYTES, SHA256_PATTERN, CheckpointListing
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.files import file_sha256
-from vlmfarm_storage.layout import UPLOADS
-from vlmfarm_storage.sources.uploaded import listing_key, part_key
-from vlmfarm_workers.services import Services
+from vlmfarm_storage.records import uploads
 
 router = APIRouter(prefix="/checkpoints", tags=["checkpoints"])
+add_list_and_delete(router, "md_")
 Sha256 = Annotated[str, Path(pattern=SHA256_PATTERN)]
 
 
@@ -27,50 +26,50 @@ class StoredPart(BaseModel):
 
 
 @router.get("/parts/{sha256}")
-def get_part(sha256: Sha256, farm: Farm, caller: Submitter) -> StoredPart:
-    """404 unless this token has sent the part, so that nobody learns what others have."""
-    if (size := _part_size(sha256, farm, caller)) is None:
+async def get_part(sha256: Sha256, request: Request, farm: Farm, caller: Submitter) -> StoredPart:
+    """404 unless this token or its team has sent the part, so that nobody learns what others have."""
+
+    def find() -> StoredPart:
+        if uploads.is_owner(farm.database, sha256, caller.owner):
+            with suppress(FileNotFoundError):
+                return StoredPart(size=farm.store.size(uploads.key_of(sha256)))
         raise VlmfarmError(ErrorCode.NOT_FOUND, "This token has not sent that part.")
-    return StoredPart(size=size)
+
+    return await run_for_client(request, "store", caller, find)
 
 
 @router.put("/parts/{sha256}", status_code=204, openapi_extra=BINARY_BODY)
 async def put_part(sha256: Sha256, request: Request, farm: Farm, caller: Submitter) -> None:
     """Takes up to 64 MiB of a file as the body."""
+
+    def store() -> None:
+        if file_sha256(file) != sha256:
+            message = (
+                "The part does not have the SHA-256 that it was sent under. Did the file change during the upload?"
+            )
+            raise VlmfarmError(ErrorCode.INVALID_REQUEST, message)
+        farm.confirm_store()
+        with uploads.storing(farm.database, sha256, caller.owner, file.stat().st_size) as key:
+            farm.store.put_file(key, file)
+
     async with received(request, farm, PART_BYTES, f"A part is at most {PART_BYTES >> 20} MiB.") as file:
-        await run_in_threadpool(_store_part, sha256, file, farm, caller)
+        await run_for_client(request, "store", caller, store)
 
 
-def finish_upload(listing: CheckpointListing, farm: Farm, caller: Submitter) -> Upload:
-    """Joins parts that this token has sent into files. The same files give the same id."""
+async def finish_upload(
+    listing: CheckpointListing, request: Request, farm: Farm, caller: Submitter, name: Text = None
+) -> Upload:
+    """Joins parts that this token has sent into files. The same files give the same id. `name` is for lists."""
     if len({file.path for file in listing.files}) < len(listing.files):
         raise VlmfarmError(ErrorCode.INVALID_REQUEST, "The list names a file twice.")
-    for file in listing.files:
-        sizes = [_part_size(part, farm, caller) for part in file.parts]
-        if None in sizes or sum(filter(None, sizes)) != file.size:
-            raise VlmfarmError(
-                ErrorCode.INVALID_REQUEST, f"The parts that this token has sent do not make {file.path}."
-            )
-    farm.confirm_store()
-    farm.store.put_bytes(f"{UPLOADS}/{listing_key(listing.id)}", listing.model_dump_json().encode())
-    record_owner(listing.id, farm, caller)
+
+    def store() -> None:
+        farm.confirm_store()
+        with uploads.storing_checkpoint(farm.database, listing, caller.owner, name) as key:
+            farm.store.put_bytes(key, listing.model_dump_json().encode())
+
+    await run_for_client(request, "store", caller, store)
     return Upload(id=listing.id)
 
 
 router.add_api_route("", finish_upload, methods=["POST"], status_code=201, route_class_override=JsonRoute)
-
-
-def _part_size(sha256: str, farm: Services, caller: Caller) -> int | None:
-    if may_use(sha256, farm, caller):
-        with suppress(FileNotFoundError):
-            return farm.store.size(f"{UPLOADS}/{part_key(sha256)}")
-    return None
-
-
-def _store_part(sha256: str, file: pathlib.Path, farm: Services, caller: Caller) -> None:
-    if file_sha256(file) != sha256:
-        message = "The part does not have the SHA-256 that it was sent under. Did the file change during the upload?"
-        raise VlmfarmError(ErrorCode.INVALID_REQUEST, message)
-    farm.confirm_store()
-    farm.store.put_file(f"{UPLOADS}/{part_key(sha256)}", file)
-    record_owner(sha256, farm, caller)

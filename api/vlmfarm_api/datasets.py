@@ -1,21 +1,32 @@
-"""Uploading a sample set."""
+"""Uploading, listing and deleting sample sets."""
 
+import json
+import signal
+import subprocess
+import sys
+from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated
 
+from anyio import from_thread
 from fastapi import APIRouter, HTTPException, Query, Request
-from fastapi.concurrency import run_in_threadpool
 
 from vlmfarm_api.access import Caller, Farm, Submitter
-from vlmfarm_api.uploads import BINARY_BODY, Upload, received, record_owner
+from vlmfarm_api.slow_work import run_for_client
+from vlmfarm_api.uploads import BINARY_BODY, Upload, add_list_and_delete, received
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_core.processes import ProcessGroup
 from vlmfarm_core.spec import MAX_ARCHIVE_BYTES
-from vlmfarm_engine.samples.sets import check_upload
-from vlmfarm_storage.layout import UPLOADS
+from vlmfarm_services.services import Services
+from vlmfarm_storage.records import uploads
+from vlmfarm_storage.records.transitions import storable
 from vlmfarm_storage.sources import archive
-from vlmfarm_workers.services import Services
 
 router = APIRouter(prefix="/datasets", tags=["datasets"])
+add_list_and_delete(router, "ds_")
+_CHECK = [sys.executable, "-P", "-m", "vlmfarm_engine.samples.check_upload"]
 
 
 class Dataset(Upload):
@@ -27,24 +38,42 @@ async def upload_dataset(
     request: Request,
     farm: Farm,
     caller: Submitter,
-    name: Annotated[str, Query(max_length=1024, description="What errors call the set.")] = "The upload",
+    name: Annotated[str, Query(max_length=1024, description="What errors and lists call the set.")] = "The upload",
 ) -> Dataset:
     """Takes a zip or tar archive as the body, and reads it. The same files give the same id in any packing."""
     if request.headers.get("content-type", "").lower().startswith("multipart/"):
         raise HTTPException(415, "Send the archive itself as the body, as `curl --data-binary @samples.zip` does.")
     async with received(request, farm, MAX_ARCHIVE_BYTES, archive.too_large().message) as file:
-        return await run_in_threadpool(_store, file, name, farm, caller)
+        dataset = await run_for_client(request, "archive", caller, partial(_read, file, name))
+        await run_for_client(request, "store", caller, partial(_store, file, name, dataset, farm, caller))
+        return dataset
 
 
-def _store(file: Path, name: str, farm: Services, caller: Caller) -> Dataset:
-    try:
-        upload, rows = archive.upload_id(file), check_upload(name, file, file.parent)
-    except VlmfarmError as error:
-        if error.code != ErrorCode.INVALID_DATASET or name in error.message:
-            raise
-        raise VlmfarmError(error.code, f"{name}: {error}") from error
+def _read(file: Path, name: str) -> Dataset:
+    """In a child process, which ends if the client leaves: a few kilobytes can unpack to gigabytes."""
+    printed = None
+    with (
+        TemporaryDirectory(dir=file.parent) as scratch,
+        ProcessGroup() as group,
+        group.start([*_CHECK, json.dumps(name), str(file), scratch], stdout=subprocess.PIPE) as child,
+        closing(group),  # First, since leaving `child` waits for it.
+    ):
+        while printed is None:
+            from_thread.check_cancelled()
+            with suppress(subprocess.TimeoutExpired):
+                printed, _ = child.communicate(timeout=0.1)
+    if child.returncode == -signal.SIGKILL:
+        raise VlmfarmError(ErrorCode.STORAGE_UNAVAILABLE, f"{name}: Its reader was killed, probably for its memory.")
+    if child.returncode:
+        raise VlmfarmError(ErrorCode.INVALID_DATASET, f"{name}: Reading it failed, with status {child.returncode}.")
+    if "code" in (answer := json.loads(printed)):
+        raise VlmfarmError(ErrorCode(answer["code"]), answer["message"])
+    return Dataset(**answer)
+
+
+def _store(file: Path, name: str, dataset: Dataset, farm: Services, caller: Caller) -> None:
     farm.confirm_store()
-    # Even over a copy that is there: it may be damaged, and a quick answer would tell that someone has the same set.
-    farm.store.put_file(f"{UPLOADS}/{upload}", file)
-    record_owner(upload, farm, caller)
-    return Dataset(id=upload, rows=rows)
+    size = file.stat().st_size
+    with uploads.storing(farm.database, dataset.id, caller.owner, size, name=storable(name), rows=dataset.rows) as key:
+        # Even over a copy that is there: it may be damaged, and a quick answer would tell that someone has the set.
+        farm.store.put_file(key, file)

@@ -1,20 +1,23 @@
 """Webhooks that registries send us. Their signature stands in for a token."""
 
 import logging
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Request, Response
 from pydantic import BaseModel, JsonValue, ValidationError
 from standardwebhooks import Webhook, WebhookVerificationError
 
-from vlmfarm_api.access import Farm
+from vlmfarm_api.access import Caller, WholeFarm
 from vlmfarm_api.json_route import JsonRoute
+from vlmfarm_api.slow_work import in_own_thread
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.jobs import Job
+from vlmfarm_services.registries.mlflow_rules import ModelVersion, idempotency_key, job_for
+from vlmfarm_services.services import Services
 from vlmfarm_storage.layout import BUNDLES
 from vlmfarm_storage.records import jobs
 from vlmfarm_storage.sources import check_spec
-from vlmfarm_workers.registries.mlflow_rules import ModelVersion, idempotency_key, job_for
 
 log = logging.getLogger(__name__)
 router = APIRouter(prefix="/hooks", tags=["registries"], route_class=JsonRoute)
@@ -29,7 +32,7 @@ class _Event(BaseModel):
     data: dict[str, JsonValue]
 
 
-async def _signed_body(request: Request, farm: Farm) -> bytes:
+async def _signed_body(request: Request, farm: WholeFarm) -> bytes:
     if not (secret := farm.settings.mlflow_webhook_secret):
         raise VlmfarmError(ErrorCode.NOT_FOUND, "MLflow's webhook is off: VLMFARM_MLFLOW_WEBHOOK_SECRET is not set.")
     body = await request.body()
@@ -47,20 +50,23 @@ async def _signed_body(request: Request, farm: Farm) -> bytes:
 
 
 @router.post("/mlflow", status_code=202, response_model=Job, responses={204: {"description": "It calls for no job."}})
-def receive_mlflow_event(body: Annotated[bytes, Depends(_signed_body)], farm: Farm) -> Job | Response:
+async def receive_mlflow_event(body: Annotated[bytes, Depends(_signed_body)], farm: WholeFarm) -> Job | Response:
     """Makes one job of a `model_version.created` event that a rule matches, however often it is sent."""
     try:
-        version, event_time = _new_version(body)
-        if version is None or (spec := job_for(version, farm.settings, farm.store.uri(BUNDLES))) is None:
-            return Response(status_code=204)
-        check_spec(spec, farm.source_roots)
-        key = idempotency_key(version, event_time, farm.settings)
-        job = jobs.submit(farm.database, farm.settings, spec, _SENDER, key)
+        job = await in_own_thread("submission", Caller(_SENDER, "submit"), partial(_submit, body, farm))
     except VlmfarmError as error:
         log.warning("MLflow's webhook made no job: %s", error)  # MLflow shows our answer to nobody
         raise
-    farm.broker.announce_work()
-    return job
+    return job or Response(status_code=204)
+
+
+def _submit(body: bytes, farm: Services) -> Job | None:
+    version, event_time = _new_version(body)
+    if version is None or (wanted := job_for(version, farm.settings, farm.store.uri(BUNDLES))) is None:
+        return None
+    spec, farm = wanted[0], farm.of_team(wanted[1])
+    check_spec(spec, farm.source_roots)
+    return jobs.submit(farm.database, farm.settings, spec, _SENDER, idempotency_key(version, event_time, farm.settings))
 
 
 def _new_version(body: bytes) -> tuple[ModelVersion | None, str]:

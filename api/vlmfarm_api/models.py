@@ -5,14 +5,14 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from pydantic import Field
 
-from vlmfarm_api.access import CAN_READ, Farm
+from vlmfarm_api.access import Farm
 from vlmfarm_api.artifacts import artifacts_of
-from vlmfarm_api.jobs import Text
+from vlmfarm_api.parameters import Limit, Text
 from vlmfarm_core.jobs import Artifact, Page
 from vlmfarm_core.registries import PublishedModel
 from vlmfarm_storage.records import models
 
-router = APIRouter(prefix="/models", tags=["registries"], dependencies=[CAN_READ])
+router = APIRouter(prefix="/models", tags=["registries"])
 
 
 class FeedEntry(PublishedModel):
@@ -28,7 +28,7 @@ class Feed(Page[FeedEntry]):
 def list_models(
     farm: Farm,
     after: Annotated[int, Query(ge=0, lt=2**63)] = 0,
-    limit: Annotated[int, Query(ge=1, le=1000)] = 50,
+    limit: Limit = 50,
     name: Text = None,
 ) -> Feed:
     """Oldest first. No entry ever appears before a cursor that has been given out."""

@@ -4,7 +4,7 @@ from fastapi import APIRouter
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from vlmfarm_api.access import CAN_READ, Farm
+from vlmfarm_api.access import Farm, Reader, WholeFarm
 from vlmfarm_api.metrics import FarmCollector
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.jobs import Page, QueueSummary, Worker
@@ -13,20 +13,22 @@ from vlmfarm_storage.records import views, workers
 router = APIRouter(tags=["operations"])
 
 
-@router.get("/workers", dependencies=[CAN_READ])
+@router.get("/workers")
 def list_workers(farm: Farm) -> Page[Worker]:
     """The workers that are alive."""
     return Page[Worker](items=workers.list_workers(farm.database))
 
 
-@router.get("/queue", dependencies=[CAN_READ])
+@router.get("/queue")
 def summarize_queue(farm: Farm) -> QueueSummary:
     return views.summarize_queue(farm.database)
 
 
-@router.get("/metrics", dependencies=[CAN_READ], response_class=PlainTextResponse)
-def metrics(farm: Farm) -> PlainTextResponse:
+@router.get("/metrics", response_class=PlainTextResponse)
+def metrics(farm: Farm, caller: Reader) -> PlainTextResponse:
     """For Prometheus. Every API process gives the same figures, those of the whole farm."""
+    if caller.team:
+        raise VlmfarmError(ErrorCode.NOT_FOUND, "The whole farm's metrics need a token without a team.")
     return PlainTextResponse(generate_latest(FarmCollector(farm.database)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
@@ -36,7 +38,7 @@ async def alive() -> dict[str, str]:
 
 
 @router.get("/readyz")
-def ready(farm: Farm) -> dict[str, str]:
+def ready(farm: WholeFarm) -> dict[str, str]:
     """503 unless the database answers and is migrated. Jobs are accepted without the broker and the store."""
     try:
         farm.database.check()

@@ -8,7 +8,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_core.errors import ErrorCode, VlmfarmError, encodable
 from vlmfarm_core.jobs import Problem
 from vlmfarm_core.redaction import redact
 
@@ -28,6 +28,7 @@ _STATUSES = {
     ErrorCode.INTERNAL: 500,
     ErrorCode.STORAGE_UNAVAILABLE: 503,
     ErrorCode.DISK_FULL: 507,
+    ErrorCode.QUOTA_EXCEEDED: 507,
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "60"}, 503: {"Retry-After": "2"}}
 _FAULTS_NAMED = 10
@@ -62,6 +63,6 @@ def _fault(fault: dict[str, Any]) -> str:
 
 
 def _problem(status: int, code: ErrorCode, detail: str, headers: Mapping[str, str] | None = None) -> Response:
-    detail = redact(detail).encode(errors="replace").decode()  # it may quote half a surrogate pair
+    detail = encodable(redact(detail))  # it may quote half a surrogate pair
     problem = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail, code=code)
     return Response(problem.model_dump_json(), status, headers, MEDIA_TYPE)

@@ -112,7 +112,7 @@ def _database(settings: Settings) -> Outcome:
 
 
 def _broker(settings: Settings) -> Outcome:
-    from vlmfarm_workers.broker import Broker
+    from vlmfarm_services.broker import Broker
 
     Broker(settings).check()
     return "ok", f"{settings.broker_url} answers"

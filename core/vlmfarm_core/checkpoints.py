@@ -25,6 +25,14 @@ class CheckpointListing(Strict):
     files: list[CheckpointFile] = Field(min_length=1)
 
     @property
+    def parts(self) -> list[str]:
+        return sorted({part for file in self.files for part in file.parts})
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
     def id(self) -> str:
         """It follows from the files' names and bytes."""
         files = sorted(file.model_dump_json() for file in self.files)

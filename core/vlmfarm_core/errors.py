@@ -32,19 +32,33 @@ class ErrorCode(StrEnum):
     NOT_FOUND = "not_found"
     CONFLICT = "conflict"
     QUEUE_FULL = "queue_full"
+    QUOTA_EXCEEDED = "quota_exceeded"
     INTERNAL = "internal"
 
 
 class VlmfarmError(Exception):
-    """A failure whose message names its cause, and is shown without a traceback."""
+    """A failure whose message names its cause, and is shown without a traceback.
 
-    def __init__(self, code: ErrorCode, message: str) -> None:
-        super().__init__(code, message)
+    `wait_seconds` is the least pause after which another try can succeed.
+    """
+
+    def __init__(self, code: ErrorCode, message: str, wait_seconds: float = 0) -> None:
+        super().__init__(code, message, wait_seconds)
         self.code = code
-        self.message = message
+        self.message = encodable(message)
+        self.wait_seconds = wait_seconds
 
     def __str__(self) -> str:
         return self.message
+
+
+def encodable(text: str) -> str:
+    """A file name that is not UTF-8 holds surrogates, which no JSON or database takes."""
+    return text.encode(errors="replace").decode()
+
+
+def is_outage(error: BaseException) -> bool:
+    return isinstance(error, VlmfarmError) and error.code == ErrorCode.STORAGE_UNAVAILABLE
 
 
 def is_disk_full(error: Exception) -> bool:

@@ -3,12 +3,12 @@
 from datetime import datetime
 from typing import Generic, Literal, TypeVar
 
-from pydantic import BaseModel, Field, JsonValue
+from pydantic import BaseModel, ByteSize, Field, JsonValue
 
 from vlmfarm_core.errors import ErrorCode
 from vlmfarm_core.manifest import Manifest
 from vlmfarm_core.progress import Stage
-from vlmfarm_core.registries import Delivery
+from vlmfarm_core.registries import Delivery, Team
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 EventKind = Literal["queued", "started", "progress", "notice", "requeued", "succeeded", "failed", "cancelled"]
@@ -59,7 +59,9 @@ class Job(BaseModel):
     metadata: dict[str, JsonValue]
     spec: dict[str, JsonValue] = Field(description="The request, as it was sent.")
     submitted_by: str | None = Field(description="The token's name.")
+    team: Team = None
     status: Status
+    held: bool = Field(False, description="The result stays out of the feed and the registries until it is released.")
     stage: Stage | None
     progress: float
     message: str = Field(description="What the stage is doing.")
@@ -116,8 +118,30 @@ class QueueSummary(BaseModel):
 class Token(BaseModel):
     name: str
     scope: Scope
+    team: Team
     created_at: datetime
     revoked_at: datetime | None
+
+
+class Quotas(BaseModel):
+    max_queued_jobs: int | None = Field(None, ge=0, lt=2**63)
+    max_stored_bytes: ByteSize | None = Field(None, lt=2**63)
+
+
+class TeamUsage(Quotas):
+    name: str
+    queued_jobs: int
+    stored_bytes: int
+
+
+class StoredUpload(BaseModel):
+    id: str
+    name: str | None
+    size: int | None = Field(description="Bytes.")
+    rows: int | None = Field(description="Of a sample set.")
+    owners: list[str] = Field(description="The tokens that have sent it. A team's tokens count as one, `team:NAME`.")
+    created_at: datetime
+    used_at: datetime = Field(description="When it was last sent, or named by a job. Retention counts from here.")
 
 
 class Problem(BaseModel):

@@ -32,5 +32,5 @@ def configure_logs(settings: Settings) -> None:
     handler.setFormatter(JsonFormatter() if settings.log_format == "json" else TextFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
-    for package in ("vlmfarm_api", "vlmfarm_workers", "vlmfarm_storage"):
+    for package in ("vlmfarm_api", "vlmfarm_workers", "vlmfarm_services", "vlmfarm_storage"):
         logging.getLogger(package).setLevel(logging.INFO)

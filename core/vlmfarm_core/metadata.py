@@ -16,7 +16,8 @@ def _depth(value: JsonValue) -> int:
 
 
 def _within_limits(metadata: dict[str, JsonValue]) -> dict[str, JsonValue]:
-    if len(json.dumps(metadata, ensure_ascii=False, allow_nan=False).encode()) > MAX_METADATA_BYTES:
+    compact = json.dumps(metadata, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    if len(compact.encode()) > MAX_METADATA_BYTES:
         raise ValueError(f"it is larger than the limit of {MAX_METADATA_BYTES} bytes")
     if _depth(metadata) > MAX_METADATA_DEPTH:
         raise ValueError(f"it is nested deeper than the limit of {MAX_METADATA_DEPTH} levels")

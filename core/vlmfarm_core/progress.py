@@ -35,6 +35,7 @@ class Failure(BaseModel):
     kind: Literal["failure"] = "failure"
     code: ErrorCode
     message: str
+    wait_seconds: float = 0
 
 
 EngineEvent = Annotated[Progress | Notice | Resolved | Failure, Field(discriminator="kind")]

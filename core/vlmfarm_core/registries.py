@@ -3,14 +3,16 @@
 import re
 from datetime import datetime
 from fnmatch import fnmatchcase
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, JsonValue, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, JsonValue, model_validator
 
 from vlmfarm_core.manifest import Calibration, Quality, Source
-from vlmfarm_core.spec import MODEL_FIELDS, JobSpec, Quantization, Strict
+from vlmfarm_core.spec import MODEL_FIELDS, TEAM_PATTERN, JobSpec, Quantization, Strict
 
 DeliveryStatus = Literal["pending", "delivered", "failed"]
+Team = Annotated[str | None, BeforeValidator(lambda name: name or None)]
+"""The database writes "no team" as an empty name."""
 
 
 class Lineage(BaseModel):
@@ -24,7 +26,8 @@ class Lineage(BaseModel):
 class PublishedModel(BaseModel):
     """A bundle under a name."""
 
-    name: str
+    name: str = Field(description="A team's names start with the team and a dot.")
+    team: Team = None
     version: int = Field(description="Counts from 1 for each name, and is never given twice.")
     uri: str = Field(description="The bundle's folder, ending in `/`.")
     result_id: str = Field(description="The same for every name that the bundle has.")
@@ -39,6 +42,7 @@ class JobEnd(BaseModel):
     name: str | None
     model: str
     parent: str | None
+    team: Team = None
     status: str
     attempt: int
     metadata: dict[str, JsonValue]
@@ -49,7 +53,7 @@ class JobEnd(BaseModel):
 class Announcement(BaseModel):
     """The body of a webhook."""
 
-    type: str = Field(description="job.succeeded, job.failed or job.cancelled.")
+    type: str = Field(description="job.succeeded, job.held, job.failed or job.cancelled.")
     timestamp: datetime
     data: JobEnd
 
@@ -70,6 +74,7 @@ class Rule(Strict):
 
     models: str = Field(min_length=1, description="A name, in which * stands for any text.")
     job: dict[str, Any] = Field(default_factory=dict, description="Fields of POST /jobs.")
+    team: str | None = Field(None, pattern=TEAM_PATTERN, description="The team that the jobs belong to.")
 
     @model_validator(mode="after")
     def _check_job(self) -> Self:

@@ -17,6 +17,8 @@ class EngineRequest(Strict):
     cache_dir: Path
     cache_limit: int
     """Bytes."""
+    job_id: str | None = None
+    """Marks the cache entries that a farm's job uses, so that they can go when it is deleted."""
     progress_url: str | None = None
     """A folder or s3:// prefix for finished layers, so that another worker can go on. By default the cache has them."""
     uploads_url: str | None = None

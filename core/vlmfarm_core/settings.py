@@ -11,6 +11,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, Settin
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.registry_settings import Commas, RegistrySettings
+from vlmfarm_core.spec import TEAM_FOLDER
 
 
 def _absolute(path: Path) -> Path:
@@ -19,6 +20,12 @@ def _absolute(path: Path) -> Path:
 
 def _location(text: str) -> str:
     return text if "://" in text else str(_absolute(Path(text)))
+
+
+def _team_comes_last(root: str) -> str:
+    if TEAM_FOLDER in root.rstrip("/").removesuffix(f"/{TEAM_FOLDER}"):
+        raise ValueError(f"{TEAM_FOLDER} can only be the last folder of a root")
+    return root
 
 
 def _sqlite_url(settings: dict[str, Any], name: str) -> str:
@@ -40,7 +47,7 @@ class Settings(RegistrySettings, BaseSettings):
     cache_limit: ByteSize = ByteSize(100 * 10**9)
 
     # What jobs may read
-    source_roots: Annotated[list[Location], NoDecode, Commas] = []
+    source_roots: Annotated[list[Annotated[Location, AfterValidator(_team_comes_last)]], NoDecode, Commas] = []
 
     # The client
     url: str = "http://127.0.0.1:8000"
@@ -49,6 +56,7 @@ class Settings(RegistrySettings, BaseSettings):
     # The API
     admin_token: str | None = Field(None, min_length=16, repr=False)
     max_queued_jobs: int = Field(10_000, ge=1)
+    max_connections: int = Field(4096, ge=16)
 
     # The queue
     lease_seconds: float = Field(30, ge=1)
@@ -56,10 +64,17 @@ class Settings(RegistrySettings, BaseSettings):
     retry_seconds: float = Field(5, ge=0)
     deadline_seconds: int = Field(7 * 24 * 3600, ge=1)
     visibility_timeout_seconds: int = Field(3600, ge=1)
+    stall_seconds: float = Field(300, ge=1)
+
+    # How long things are kept. None is for ever.
+    upload_retention_days: float | None = Field(None, gt=0, le=36_500)
+    job_retention_days: float | None = Field(None, gt=0, le=36_500)
+    model_retention_days: float | None = Field(None, gt=0, le=36_500)
 
     # A worker
     worker_slots: int | None = Field(None, ge=1)
     worker_memory: ByteSize | None = None
+    worker_disk: ByteSize | None = None
     engine_command: list[str] = [sys.executable, "-P", "-m", "vlmfarm_engine"]
 
     log_format: Literal["json", "text"] = "json"

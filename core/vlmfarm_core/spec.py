@@ -36,6 +36,10 @@ SensitivityMetric = Literal[
 ]
 
 NAMED_DATASETS = ("builtin", "contextual", "textvqa")
+TEAM_PATTERN = r"^[a-z0-9][a-z0-9_-]{0,39}$"
+"""No dot, since one follows the team in a published name."""
+TEAM_FOLDER = "{team}"
+"""In a source root."""
 MAX_ARCHIVE_BYTES = 2 * 2**30
 """Both as it is sent and when it is unpacked."""
 MAX_ARCHIVE_FILES = 50_000
@@ -218,6 +222,7 @@ class JobSpec(CompressionSpec):
     parent: str | None = Field(
         None, max_length=1024, pattern=r"^[^\x00-\x1f]+$", description="The source's entry in a registry, for lineage."
     )
-    priority: int = Field(0, ge=-100, le=100, description="Higher runs first.")
+    priority: int = Field(0, ge=-100, le=100, description="Higher runs first, within a team.")
+    hold: bool = Field(False, description="Keep the result out of the feed and the registries until it is released.")
     deadline_seconds: int | None = Field(None, ge=1, le=365 * 24 * 3600, description="Counted from submission.")
     metadata: Metadata = Field(default_factory=dict)

@@ -1,6 +1,7 @@
 """Where things are in the store."""
 
 BUNDLES = "bundles"
+PROGRESS = "progress"
 UPLOADS = "datasets"
 STORE_ID = "store-id"
 
@@ -11,4 +12,4 @@ def bundle_prefix(job_id: str, attempt: int) -> str:
 
 def progress_prefix(job_id: str) -> str:
     """The finished layers of a job that has not ended."""
-    return f"progress/{job_id}"
+    return f"{PROGRESS}/{job_id}"

@@ -3,8 +3,20 @@
 from datetime import datetime
 from typing import Any, ClassVar
 
-from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, Integer, MetaData, Text, UniqueConstraint
-from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    Text,
+    UniqueConstraint,
+    desc,
+    false,
+)
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, synonym
 
 from vlmfarm_core.jobs import EventKind, Scope, Status
 from vlmfarm_core.progress import Stage
@@ -32,14 +44,21 @@ class Base(DeclarativeBase):
     }
 
 
+class TeamOwned:
+    """A team's view of the database has only its own rows of these tables. An empty name means no team."""
+
+    team: Mapped[str] = mapped_column(default="", server_default="")
+
+
 def _job_key(**options: Any) -> Mapped[str]:
     return mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), **options)
 
 
-class ResultRow(Base):
+class ResultRow(TeamOwned, Base):
     """A published bundle. Several jobs may share it."""
 
     __tablename__ = "results"
+    __table_args__ = (Index(None, "team", "size"),)
 
     id: Mapped[str] = mapped_column(primary_key=True)
     fingerprint: Mapped[str | None] = mapped_column(index=True)
@@ -53,7 +72,7 @@ class ResultRow(Base):
     created_at: Mapped[datetime] = mapped_column(default=now())
 
 
-class JobRow(Base):
+class JobRow(TeamOwned, Base):
     __tablename__ = "jobs"
     __table_args__ = (
         Index(None, "status", "id"),
@@ -61,6 +80,9 @@ class JobRow(Base):
         Index(None, "name", "id"),
         Index(None, "submitted_by", "id"),
         Index(None, "status", "deadline_at"),
+        Index(None, "team", "id"),
+        Index("ix_jobs_turn", "status", "team", desc("priority"), "id"),
+        Index(None, "finished_at"),
     )
 
     id: Mapped[str] = mapped_column(primary_key=True)
@@ -77,6 +99,7 @@ class JobRow(Base):
     message: Mapped[str] = mapped_column(default="")
     error: Mapped[dict[str, Any] | None]
     result_id: Mapped[str | None] = mapped_column(ForeignKey("results.id"), index=True)
+    held: Mapped[bool] = mapped_column(default=False, server_default=false())
 
     attempt: Mapped[int] = mapped_column(default=0)
     """Only ever rises, so it fences off every earlier worker."""
@@ -84,6 +107,8 @@ class JobRow(Base):
     """The attempts that count against the limit."""
     worker: Mapped[str | None]
     lease_ends_at: Mapped[datetime | None]
+    """Of its attempt or, while it is queued, of the worker that sizes it."""
+    fence: Mapped[int] = synonym("attempt")
 
     estimate: Mapped[dict[str, Any] | None]
     memory: Mapped[int | None]
@@ -142,17 +167,18 @@ class IdempotencyRow(Base):
 
 
 class SweepRow(Base):
-    """A prefix of the store that is to be removed."""
+    """A prefix of the store, or an upload, that is to be removed."""
 
     __tablename__ = "sweeps"
 
     id: Mapped[int] = mapped_column(_SERIAL, primary_key=True)
     job_id: Mapped[str]
+    """Or the upload's id."""
     prefix: Mapped[str]
     due_at: Mapped[datetime] = mapped_column(index=True)
 
 
-class ModelRow(Base):
+class ModelRow(TeamOwned, Base):
     """An entry of the feed. It outlives its result, so that no position or version is given twice."""
 
     __tablename__ = "models"
@@ -190,6 +216,9 @@ class DeliveryRow(Base):
     detail: Mapped[str] = mapped_column(default="")
     due_at: Mapped[datetime] = mapped_column(default=now())
     delivered_at: Mapped[datetime | None]
+    fence: Mapped[str | None] = synonym("claim")
+    lease_ends_at: Mapped[datetime] = synonym("due_at")
+    """A try that has been given up simply comes due again."""
 
 
 class WorkerRow(Base):
@@ -208,7 +237,7 @@ class WorkerRow(Base):
     lease_ends_at: Mapped[datetime]
 
 
-class TokenRow(Base):
+class TokenRow(TeamOwned, Base):
     __tablename__ = "tokens"
 
     name: Mapped[str] = mapped_column(primary_key=True)
@@ -218,13 +247,34 @@ class TokenRow(Base):
     revoked_at: Mapped[datetime | None]
 
 
-class UploadOwnerRow(Base):
-    """A token that has sent a sample set. The store keeps one copy, however many have."""
+class TeamRow(Base):
+    """The jobs without a team have one too, with an empty name."""
+
+    __tablename__ = "teams"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    max_queued_jobs: Mapped[int | None]
+    max_stored_bytes: Mapped[int | None]
+    last_turn_at: Mapped[datetime | None]
+
+
+class UploadRow(TeamOwned, Base):
+    """A sample set, a checkpoint or a part of one, for each who has sent it. The store keeps one copy."""
 
     __tablename__ = "upload_owners"
 
     upload: Mapped[str] = mapped_column(primary_key=True)
     owner: Mapped[str] = mapped_column(primary_key=True)
+    """A token's name, `team:NAME`, or empty."""
+    name: Mapped[str | None]
+    size: Mapped[int | None]
+    rows: Mapped[int | None]
+    parts: Mapped[list[str] | None] = mapped_column(JSON(none_as_null=True))
+    """Of a checkpoint. Their own rows count towards the quota."""
+    arriving: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """Its bytes are not yet in the store."""
+    created_at: Mapped[datetime] = mapped_column(default=now(), nullable=True)
+    used_at: Mapped[datetime] = mapped_column(default=now(), nullable=True)
 
 
 class StoreRow(Base):

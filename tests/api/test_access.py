@@ -10,8 +10,8 @@ from vlmfarm_api.app import create_app
 from vlmfarm_api.server import run_api
 from vlmfarm_core.errors import VlmfarmError
 from vlmfarm_core.settings import Settings
+from vlmfarm_services.services import Services
 from vlmfarm_storage.records.tokens import create_token, revoke_token
-from vlmfarm_workers.services import Services
 
 BODY = {"model": "org/model"}
 
@@ -60,7 +60,7 @@ def test_scopes_and_senders(api):
     assert [job["submitted_by"] for job in jobs] == ["ann", "bob"]
     url = f"/jobs/{jobs[0]['id']}"
     assert [api.post(f"{url}/cancel", headers=who).status_code for who in (bob, ann, admin)] == [403, 200, 200]
-    assert [api.delete(url, headers=who).status_code for who in (ann, admin)] == [403, 204]
+    assert [api.delete(url, headers=who).status_code for who in (reader, bob, ann)] == [403, 403, 204]
 
 
 def test_a_token_is_stored_hashed_and_revoking_the_last_opens_nothing(api, tmp_path):

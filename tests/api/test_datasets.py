@@ -1,10 +1,13 @@
 import os
+import struct
 
 import pytest
 
 from tests.support.inputs import encoded, noise, refusal, select, tarred, write_files, zipped
 from tests.support.ledger import Ledger
 from vlmfarm_api import datasets
+from vlmfarm_core.spec import MAX_ARCHIVE_BYTES
+from vlmfarm_engine.samples.check_upload import check_upload
 from vlmfarm_storage.records.tokens import create_token
 from vlmfarm_storage.sources import archive
 
@@ -38,12 +41,13 @@ def test_a_job_may_name_only_a_set_that_was_uploaded(ledger):
 
 
 def test_refusals_are_problems_and_store_nothing(ledger, monkeypatch):
-    for module in (archive, datasets):
-        monkeypatch.setattr(module, "MAX_ARCHIVE_BYTES", 20_000)
+    monkeypatch.setattr(datasets, "MAX_ARCHIVE_BYTES", 20_000)
+    said_to_be_huge = bytearray(zipped({"a": "x"}))
+    struct.pack_into("<I", said_to_be_huge, said_to_be_huge.index(b"PK\x01\x02") + 24, MAX_ARCHIVE_BYTES + 1)
     refusals = [
         ({"content": b"no archive"}, 422, "not a zip or tar"),
         ({"content": zipped({"../a": "x"})}, 422, "leads outside"),
-        ({"content": zipped({"a": bytes(20_001)})}, 422, "larger than the limit"),
+        ({"content": bytes(said_to_be_huge)}, 422, "larger than the limit"),
         ({"content": bytes(20_001)}, 413, "larger than the limit"),
         ({"content": iter([bytes(15_000)] * 2)}, 413, "larger than the limit"),
         ({"files": {"file": zipped(FILES)}}, 415, "--data-binary"),
@@ -72,12 +76,16 @@ def test_an_uploads_absolute_paths_read_nothing_on_the_farm(tmp_path):
     assert "is missing" in answer.json()["detail"]
 
 
-def test_the_twins_that_macos_adds_do_not_count_as_files(ledger, monkeypatch):
+def test_the_twins_that_macos_adds_do_not_count_as_files(tmp_path, monkeypatch):
+    def check(files):
+        (tmp_path / "set.zip").write_bytes(zipped(files))
+        return check_upload("set", tmp_path / "set.zip", tmp_path / str(len(files)))
+
     monkeypatch.setattr(archive, "MAX_ARCHIVE_FILES", 10)
     own = {f"set/{number}.png": encoded(noise(number)) for number in range(10)}
     twins = {f"__MACOSX/set/._{number}.png": "x" for number in range(10)}
-    assert ledger.http.post("/datasets", content=zipped(own | twins)).json()["rows"] == 10
-    assert "limit of 10 files" in ledger.http.post("/datasets", content=zipped(own | FILES)).json()["detail"]
+    assert check(own | twins)["rows"] == 10
+    assert "limit of 10 files" in check(own | FILES)["message"]
 
 
 def test_an_upload_needs_a_token_where_the_api_has_them(tmp_path):

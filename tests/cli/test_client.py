@@ -22,6 +22,20 @@ def test_a_submission_whose_answer_is_lost_makes_one_job(farm, relay, client, sp
     assert [each.id for each in client.jobs(model=str(model))] == [job.id]
 
 
+def test_a_retry_and_a_deletion_whose_answers_are_lost_succeed(farm, relay, client):
+    job = client.wait(client.submit(farm.model(faults=["invalid_model"]).folder))
+
+    relay.spoil_once(lambda request: request.path.endswith("/retry"), lambda _: None)
+    assert client.retry(job).status == "queued"
+    assert client.wait(job).attempt == 2
+    relay.spoil_once(lambda request: request.command == "DELETE", lambda _: None)
+    client.delete(job)
+
+    assert [request.command for request in relay.requests[-2:]] == ["DELETE"] * 2
+    with pytest.raises(VlmfarmError, match="no job"):
+        client.delete(job)
+
+
 def test_a_refusal_is_not_repeated(relay, client):
     with pytest.raises(VlmfarmError, match="VLMFARM_SOURCE_ROOTS") as refusal:
         client.submit("/elsewhere/model")

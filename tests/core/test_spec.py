@@ -5,7 +5,15 @@ from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from vlmfarm_core.spec import NNCF_ALGORITHMS, CompressionSpec, Method, Quantization, SensitivityMetric, WeightFormat
+from vlmfarm_core.spec import (
+    NNCF_ALGORITHMS,
+    CompressionSpec,
+    JobSpec,
+    Method,
+    Quantization,
+    SensitivityMetric,
+    WeightFormat,
+)
 
 
 @pytest.mark.parametrize(
@@ -91,3 +99,7 @@ def test_a_recipe_survives_being_stored(flags, exclude_unset):
 def test_smallest_is_refused_with_a_recipe_that_leaves_it_no_choice(flags, cause):
     with pytest.raises(ValidationError, match=cause):
         CompressionSpec(model="m", quantization=flags, quality={"smallest": True})
+
+
+def test_metadata_is_measured_without_spaces():
+    assert JobSpec(model="org/model", metadata={"a": [0] * 7497}).metadata  # 15,001 bytes

@@ -20,6 +20,7 @@ from tests.support.services import SeaweedFS, free_port, wait_until
 from vlmfarm import Client
 from vlmfarm_core.settings import Settings
 from vlmfarm_storage.database import Database
+from vlmfarm_storage.records import workers
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "deploy/helm/vlmfarm"
@@ -141,10 +142,21 @@ def test_compose_has_no_default_secret_and_publishes_only_on_loopback():
     assert {port["host_ip"] for service in services for port in service.get("ports", [])} == {"127.0.0.1"}
 
 
+def test_compose_builds_each_image_once():
+    services = json.loads(compose(SECRETS).stdout)["services"].values()
+    assert sorted(it["image"].partition(":")[0] for it in services if "build" in it) == [
+        "vlmfarm-api",
+        "vlmfarm-worker",
+    ]
+
+
 def test_the_charts_commands_and_settings_make_a_farm(start, postgres, valkey, seaweedfs, tmp_path):
     model, port = QuickModel(tmp_path / "sources"), free_port()
     chart = render(
-        f"sourceRoots[0]={tmp_path}/sources", "env.VLMFARM_MAX_QUEUED_JOBS=20000000", "worker.autoscaling.enabled=true"
+        f"sourceRoots[0]={tmp_path}/sources",
+        "env.VLMFARM_MAX_QUEUED_JOBS=20000000",
+        "worker.autoscaling.enabled=true",
+        "worker.scratchSize=1Gi",
     )
     secret = seaweedfs.environment | {
         "VLMFARM_DATABASE_URL": postgres.new_database(),
@@ -179,11 +191,18 @@ def test_the_charts_commands_and_settings_make_a_farm(start, postgres, valkey, s
         client.cancel(client.submit(model.folder))
         client.submit(model.folder)
         assert session.scalar(text(trigger["metadata"]["query"])) == 1
+        session.execute(text("UPDATE jobs SET status = 'running' WHERE status = 'queued'"))
+        facts = {"host": "h", "cpu": "c", "instruction_sets": [], "cores": 1, "memory": 0, "disk": 0, "slots": 1}
+        for name in "abc":
+            workers.report(database, name, 60, **facts)
+        assert session.scalar(text(trigger["metadata"]["query"])) == 3  # so that no busy worker is removed
+        for name in "abc":
+            workers.forget(database, name)
     database.engine.dispose()
 
     up("Deployment/worker")
     [worker] = assert_serves_a_job(url, model, tmp_path / "bundle")
-    assert worker.memory == 64 * 2**30
+    assert (worker.memory, worker.disk) == (64 * 2**30, 2**30)
 
 
 def test_the_chart_lints_and_takes_its_values():

@@ -1,15 +1,17 @@
 """Real faults on PostgreSQL, Valkey and SeaweedFS, with an API and two workers in processes of their own."""
 
 import json
+import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 
 import psutil
 import pytest
 import redis
 
-from tests.support.farm import Farm, kill
+from tests.support.farm import Farm, frozen, kill, open_request
 from tests.support.services import wait_until
 from vlmfarm_core.jobs import ENDED
 
@@ -51,6 +53,39 @@ def causes_of_retries(farm, job_id):
 
 def messages(farm):
     return redis.Redis.from_url(farm.settings["broker_url"])
+
+
+@contextmanager
+def frozen_workers(farm):
+    with frozen(*farm.workers):
+        wait_until(lambda: all("b" not in each["flags"] for each in messages(farm).client_list()), "BRPOP to end")
+        yield
+
+
+def job_with_its_message_waiting(farm, model=None):
+    job_id = farm.submit(model)
+    return job_id, wait_until(lambda: [it for it in messages(farm).lrange("vlmfarm", 0, -1) if job_id.encode() in it])[
+        0
+    ]
+
+
+def test_each_step_of_a_job_is_a_celery_task(farm):
+    with messages(farm) as client, client.monitor() as monitor:
+        job_id = farm.wait(farm.submit())["id"]
+        pushed = (line["command"] for line in monitor.listen() if line["command"].startswith("LPUSH"))
+        tasks = (re.search(r'"task": "vlmfarm.(\w+)"', command)[1] for command in pushed if job_id in command)
+        assert [next(tasks), next(tasks)] == ["size", "compress"]
+        assert any("vlmfarm.sweep" in command for command in pushed)
+
+
+def test_an_api_with_a_frozen_store_answers_all_that_needs_no_store(farm):
+    url = f"{farm.url}/jobs/{farm.wait(farm.submit())['id']}/artifacts/manifest.json"
+    with frozen(farm.cluster.seaweedfs.process), ExitStack() as clients:
+        for _ in range(45):
+            clients.enter_context(open_request(url))
+        for path in ("/healthz", "/readyz", "/jobs"):
+            assert farm.http.get(path, timeout=30).status_code == 200
+    assert farm.http.get(url).status_code == 200
 
 
 def test_a_bundle_is_published_to_s3(farm, tmp_path):
@@ -99,13 +134,9 @@ def test_jobs_go_on_while_the_api_is_killed(farm):
 
 def test_a_worker_frozen_past_its_lease_can_publish_nothing(farm):
     model, job_id, first = held_job(farm)
-    frozen = farm.worker_of(first)
-    frozen.send_signal(signal.SIGSTOP)
-    try:
+    with frozen(farm.worker_of(first)):
         model.release()  # its engine finishes meanwhile, so it wakes with a bundle to publish
         result = farm.wait(job_id)["result"]
-    finally:
-        frozen.send_signal(signal.SIGCONT)
 
     wait_until(lambda: any(job_id in line and "no longer" in line for line in farm.log().splitlines()), "it to notice")
     assert result["uri"].endswith("-2/")
@@ -125,9 +156,9 @@ def test_a_drained_worker_hands_back_its_job_without_using_an_attempt(farm):
 
 def test_jobs_survive_a_flush_of_redis(farm):
     held = [held_job(farm) for _ in farm.workers]
-    waiting = farm.submit()
-    wait_until(lambda: messages(farm).llen("vlmfarm"), "the message")
-    farm.cluster.valkey.flush()
+    with frozen_workers(farm):
+        waiting, _ = job_with_its_message_waiting(farm)
+        farm.cluster.valkey.flush()
     for model, _, _ in held:
         model.release()
 
@@ -181,20 +212,15 @@ def test_an_upload_cut_short_by_s3_ends_in_one_whole_bundle(farm, tmp_path):
 
 
 def test_duplicate_messages_run_nothing_twice(farm):
-    held = [held_job(farm) for _ in farm.workers]
     model = farm.model(seconds=1)
-    job_id = farm.submit(model)
     with messages(farm) as client:
-        message = wait_until(lambda: client.lindex("vlmfarm", 0), "the message")
-        client.lpush("vlmfarm", *[message] * 5)
-        for each, _, _ in held:
-            each.release()
+        with frozen_workers(farm):
+            job_id, message = job_with_its_message_waiting(farm, model)
+            client.lpush("vlmfarm", *[message] * 5)
         wait_until(lambda: not client.llen("vlmfarm"), "the workers to take them")
 
     assert farm.wait(job_id)["attempt"] == 1
     assert len(model.runs()) == 1
-    for _, held_id, _ in held:
-        farm.wait(held_id)
 
 
 def test_a_job_outlasts_the_visibility_timeout_and_its_first_lease(farm):

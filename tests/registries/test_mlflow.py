@@ -60,6 +60,17 @@ def test_each_result_is_one_tagged_version_and_the_alias_only_moves_on(tmp_path,
     assert aliased(mlflow, registered) == "2"
 
 
+def test_a_team_moves_only_its_own_alias(tmp_path, mlflow):
+    with Ledger(tmp_path, mlflow_url=mlflow.url, mlflow_alias="candidate") as ledger:
+        ops, red = ledger.token("ops", "admin"), ledger.token("ann", team="red")
+        for who, name in ((ops, "search"), (ops, "red.theirs"), (red, "search"), (red, "search"), (red, "theirs")):
+            last = ledger.succeed(who=who, name=name)
+            ledger.deliver()
+        [refused] = ledger.http.get(f"/jobs/{last}", headers=red).json()["deliveries"]
+    assert [aliased(mlflow, name) for name in ("search", "red.search", "red.theirs")] == ["1", "2", "1"]
+    assert (refused["status"], "not of this job's team" in refused["detail"]) == ("failed", True)
+
+
 def test_after_an_outage_versions_arrive_once_and_in_order(tmp_path, mlflow, gateway):
     with Ledger(tmp_path, mlflow_url=gateway.url, retry_seconds=100) as ledger:
         gateway.is_down = True

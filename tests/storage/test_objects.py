@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from tests.support.services import free_port
@@ -49,6 +51,35 @@ def test_deleting_a_prefix_aborts_its_unfinished_uploads(s3_url, seaweedfs):
 
     uploads = seaweedfs.client.list_multipart_uploads(Bucket=seaweedfs.bucket, Prefix=prefix)["Uploads"]
     assert [upload["Key"] for upload in uploads] == [f"{prefix}/live/weights.bin"]
+
+
+def test_one_object_can_be_deleted_twice(store):
+    for key in ("a", "ab"):
+        store.put_bytes(key, b"")
+    for _ in range(2):
+        store.delete("a")
+    assert [found.key for found in store.list()] == ["ab"]
+
+
+def test_amazon_gets_checksums_and_regional_links_and_other_servers_neither(s3_url, monkeypatch):
+    """Signing a link sends nothing."""
+    assert open_store(s3_url).client.meta.config.request_checksum_calculation == "when_required"
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "eu-south-2")
+    store = open_store("s3://models/farm")
+    assert store.client.meta.config.request_checksum_calculation == "when_supported"
+    assert store.download_link("a").startswith("https://models.s3.eu-south-2.amazonaws.com/farm/a?")
+
+
+def test_files_are_deleted_without_the_right_to_list_unfinished_uploads(s3_url):
+    def deny(**_):
+        return SimpleNamespace(status_code=403), {"Error": {"Code": "AccessDenied"}}
+
+    store = open_store(s3_url)
+    store.client.meta.events.register("before-call.s3.ListMultipartUploads", deny)
+    store.put_bytes("lost/x", b"")
+    store.delete_prefix("lost")
+    assert list(store.list()) == []
 
 
 def test_a_server_that_is_down_is_named(s3_url, monkeypatch):

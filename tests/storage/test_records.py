@@ -1,20 +1,24 @@
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from random import Random
 
 import pytest
 from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from sqlalchemy import select
+from sqlalchemy import MetaData, Table, insert, select
 
+from tests.support.services import wait_until
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.settings import Settings
 from vlmfarm_core.spec import JobSpec
 from vlmfarm_migrations import schema
 from vlmfarm_storage.database import Database
+from vlmfarm_storage.messages import Task, TaskMessage
 from vlmfarm_storage.objects import open_store
 from vlmfarm_storage.records import attempts, jobs, sweeps, views, waiting, workers
-from vlmfarm_storage.records.attempts import LeaseLostError
-from vlmfarm_storage.tables import AttemptRow, Base, DeliveryRow, JobRow, UploadOwnerRow
+from vlmfarm_storage.records.leases import LeaseLostError
+from vlmfarm_storage.tables import AttemptRow, Base, DeliveryRow, JobRow, UploadRow
 
 SETTINGS = Settings(retry_seconds=0)
 OUTAGE = VlmfarmError(ErrorCode.STORAGE_UNAVAILABLE, "Away.")
@@ -53,7 +57,9 @@ def test_the_migrations_match_the_tables(empty_database):
 
     empty_database.check()
     with empty_database.read() as session:
-        assert compare_metadata(MigrationContext.configure(session.connection()), Base.metadata) == []
+        differences = compare_metadata(MigrationContext.configure(session.connection()), Base.metadata)
+    # SQLite does not report that a column of an index descends.
+    assert [it[1].name for it in differences] == ["ix_jobs_turn"] * (2 if empty_database.file else 0)
 
 
 def test_one_of_many_claims_wins(database, job_id):
@@ -117,6 +123,81 @@ def test_a_late_sweep_spares_the_progress_of_a_job_that_runs_again(database, job
     assert [found.key for found in store.list()] == [f"progress/{job_id}/layer"]
 
 
+def test_clients_at_once_cannot_pass_the_limit_of_queued_jobs(database):
+    def accepted(_):
+        try:
+            return bool(jobs.submit(database, Settings(max_queued_jobs=20), JobSpec(model="org/model")))
+        except VlmfarmError as error:
+            assert error.code == "queue_full"
+            return False
+
+    with ThreadPoolExecutor(40) as pool:
+        assert sum(pool.map(accepted, range(40))) == 20
+
+
+def test_the_order_of_jobs_does_not_depend_on_an_apis_clock(database, job_id, monkeypatch):
+    monkeypatch.setattr("time.time_ns", lambda: 0)
+    later = [jobs.submit(database, SETTINGS, JobSpec(model="org/model")).id for _ in range(20)]
+    assert sorted([job_id, *later]) == [job_id, *later]
+
+
+def test_a_long_model_name_is_taken_or_refused_in_words(database):
+    random = Random(1)
+    name = "/" + "".join(chr(random.randrange(0x4E00, 0x9FFF)) for _ in range(1000))
+    assert jobs.submit(database, SETTINGS, JobSpec(model=name[:683])).model == name[:683]
+    with pytest.raises(VlmfarmError, match="3,001 bytes long in UTF-8, and the limit is 2,048"):
+        jobs.submit(database, SETTINGS, JobSpec(model=name))
+
+
+def queue(database, team, **fields):
+    job = jobs.submit(database.of_team(team), SETTINGS, JobSpec(model="org/model", **fields))
+    waiting.set_size(database, job.id, None)
+    return job.id
+
+
+def start_next(database):
+    return claim(database, waiting.next_that_fits(database, 1, 1).id)
+
+
+def test_a_teams_one_job_starts_next_behind_anothers_many_of_higher_priority(database):
+    for _ in range(30):
+        queue(database, "busy", priority=100)
+    assert start_next(database).team == "busy"
+    low, high = (queue(database, "calm", priority=priority) for priority in (-100, -99))
+
+    order = [start_next(database) for _ in range(4)]
+
+    assert [lease.team for lease in order] == ["calm", "busy", "calm", "busy"]
+    assert [lease.job_id for lease in order[::2]] == [high, low]
+
+
+def test_teams_take_turns_on_a_single_slot(database):
+    for team in ("a", "a", "a", "b", "b", ""):
+        queue(database, team)
+    order = []
+    for _ in range(6):
+        order.append((lease := start_next(database)).team)
+        jobs.cancel(database, lease.job_id)
+    assert order == ["", "a", "b", "a", "b", "a"]
+
+
+def test_a_job_that_cannot_be_sized_holds_up_a_later_one_only_briefly(database):
+    jobs.submit(database, SETTINGS, JobSpec(model="org/silent"))
+    later = queue(database, "")
+    assert waiting.next_that_fits(database, 1, 1) is None
+    assert wait_until(lambda: waiting.next_that_fits(database, 1, 1), timeout=20).id == later
+
+
+def test_messages_go_out_only_for_what_has_committed(database):
+    sent = []
+    database._send = sent.append
+    job = jobs.submit(database, SETTINGS, JobSpec(model="org/model"))
+    with pytest.raises(ZeroDivisionError), database.write() as session:
+        sweeps.schedule(session, job.id, "bundles/none")
+        _ = 1 / 0
+    assert sent == [TaskMessage(Task.SIZE, job.id)]
+
+
 def test_a_damaged_database_file_is_named(tmp_path):
     (tmp_path / "db").write_text("not SQLite" * 100)
     with pytest.raises(VlmfarmError, match="not a database"):
@@ -134,14 +215,24 @@ def test_the_second_schema_gives_uploads_to_the_tokens_that_used_them_and_keeps_
     ]
     with empty_database.write() as session:
         command.upgrade(schema._configure(session.connection()), "0001")
-    for sender, spec in specs:
-        job = jobs.submit(empty_database, SETTINGS, JobSpec(model="org/model", **spec), sender)
-    with empty_database.write() as session:
-        session.add(DeliveryRow(id="msg_1", job_id=job.id, target="hook", event="job.failed", body="{}"))
+        old_jobs = Table("jobs", MetaData(), autoload_with=session.connection())
+        same = {
+            "model": "m",
+            "priority": 0,
+            "status": "failed",
+            "progress": 0,
+            "message": "",
+            "attempt": 0,
+            "failures": 0,
+        }
+        same |= dict.fromkeys(("created_at", "due_at", "deadline_at"), datetime.now(UTC))
+        for number, (sender, spec) in enumerate(specs):
+            session.execute(insert(old_jobs).values(id=str(number), spec=spec, submitted_by=sender, **same))
+        session.add(DeliveryRow(id="msg_1", job_id="0", target="hook", event="job.failed", body="{}"))
 
     empty_database.migrate()
 
     with empty_database.read() as session:
-        owners = session.execute(select(UploadOwnerRow.upload, UploadOwnerRow.owner)).all()
+        owners = session.execute(select(UploadRow.upload, UploadRow.owner)).all()
     assert set(owners) == {(one, "ann"), (two, "ann"), (two, "bob")}
-    assert [delivery.id for delivery in views.get_job(empty_database, job.id).deliveries] == ["msg_1"]
+    assert [delivery.id for delivery in views.get_job(empty_database, "0").deliveries] == ["msg_1"]

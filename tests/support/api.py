@@ -4,7 +4,7 @@ from fastapi.testclient import TestClient
 
 from vlmfarm_api.app import create_app
 from vlmfarm_core.settings import Settings
-from vlmfarm_workers.services import Services
+from vlmfarm_services.services import Services
 
 
 def api_client(data_dir, **settings):

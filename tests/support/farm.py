@@ -9,7 +9,9 @@ They run the quick engine unless `real_engine` is set. Other keywords are settin
 import hashlib
 import json
 import os
+import re
 import signal
+import socket
 import subprocess
 import sys
 import uuid
@@ -30,6 +32,7 @@ from vlmfarm_storage.tables import ResultRow
 
 QUICK_ENGINE = [sys.executable, "-S", "-P", str(Path(__file__).with_name("quick_engine.py"))]
 TINY_CONFIG = {"text_config": {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 100}}
+TINY_REPOSITORY = {"config.json": json.dumps(TINY_CONFIG).encode(), "model.safetensors": bytes(9)}
 
 
 class Cluster(NamedTuple):
@@ -142,7 +145,8 @@ class Farm:
     def engine_processes(self):
         """Engines and their children, whoever their parent now is."""
         commands = ((process, process.info["cmdline"]) for process in psutil.process_iter(["cmdline"]))
-        return [process for process, command in commands if command and command[-1].startswith(f"{self.data_dir}/")]
+        request = re.compile(f"{re.escape(str(self.data_dir))}/.*/request.json")
+        return [process for process, command in commands if command and request.fullmatch(command[-1])]
 
     def log(self):
         return (self.folder / "log").read_text()
@@ -234,6 +238,27 @@ class Farm:
 def kill(process):
     process.send_signal(signal.SIGKILL)
     process.wait()
+
+
+@contextmanager
+def frozen(*processes):
+    for process in processes:
+        process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for process in processes:
+            process.send_signal(signal.SIGCONT)
+
+
+def open_request(url, body=None, **headers):
+    """A socket on which a GET, or a POST of `body`, has been sent and nothing read."""
+    address = httpx.URL(url)
+    headers |= {"Host": address.netloc.decode(), "Content-Length": len(body or b"")}
+    lines = [f"{'POST' if body else 'GET'} {address.path} HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items())]
+    connection = socket.create_connection((address.host, address.port), timeout=120)
+    connection.sendall("\r\n".join([*lines, "\r\n"]).encode() + (body or b""))
+    return connection
 
 
 def _variables(settings):

@@ -18,6 +18,17 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repositories, self.gated, self.downloads, self.is_down = {}, set(), [], False
+        self.refusals = {}
+        """A status for the next request about each repository."""
+        self.silence_ends = threading.Event()
+        """Until then, requests about the organisation `silent` get no answer."""
+
+    def environment(self, folder):
+        """For another process."""
+        return {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": str(folder), "HF_TOKEN": ""}
+
+    def handle_error(self, *_):
+        """A client that has given up is no news."""
 
     def publish(self, name, files):
         commit = hashlib.sha1(repr(files).encode()).hexdigest()
@@ -33,15 +44,24 @@ def aim_client(monkeypatch, port):
 
 
 @contextmanager
-def local_hub(monkeypatch, user_cache):
+def running_hub():
     with Hub() as hub:
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield hub
+        finally:
+            hub.silence_ends.set()
+            hub.shutdown()
+
+
+@contextmanager
+def local_hub(monkeypatch, user_cache):
+    with running_hub() as hub:
         aim_client(monkeypatch, hub.server_port)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(user_cache))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         yield hub
-        hub.shutdown()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -59,6 +79,10 @@ class _Handler(BaseHTTPRequestHandler):
     def _answer(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         match = _API.fullmatch(path) or _FILE.fullmatch(path)
+        if match and match[1].startswith("silent/"):
+            hub.silence_ends.wait()
+        if match and (status := hub.refusals.pop(match[1], None)):
+            return status, {}, b""
         if hub.is_down:
             return 503, {}, b""
         if not match or match[1] not in hub.repositories:

@@ -7,10 +7,11 @@ from pathlib import Path
 from tests.support.api import api_client
 from tests.support.quick_engine import write_bundle
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_services.registries.outbox import OutboxSender
 from vlmfarm_storage.layout import bundle_prefix
 from vlmfarm_storage.records import attempts, waiting
+from vlmfarm_storage.records.tokens import create_token
 from vlmfarm_workers.publishing import upload_bundle
-from vlmfarm_workers.registries.outbox import OutboxSender
 
 
 class Ledger:
@@ -28,8 +29,13 @@ class Ledger:
     def job(self, job_id):
         return self.http.get(f"/jobs/{job_id}").raise_for_status().json()
 
-    def start(self, **fields):
-        job_id = self.http.post("/jobs", json={"model": "org/tiny"} | fields).raise_for_status().json()["id"]
+    def token(self, name, scope="submit", team=""):
+        """Gives its header."""
+        return {"Authorization": f"Bearer {create_token(self.database, name, scope, team)}"}
+
+    def start(self, who=None, **fields):
+        answer = self.http.post("/jobs", json={"model": "org/tiny"} | fields, headers=who)
+        job_id = answer.raise_for_status().json()["id"]
         waiting.set_size(self.database, job_id, None)
         return attempts.claim(self.database, self.settings, job_id, "worker", 2**40)
 
@@ -58,4 +64,4 @@ class Ledger:
     def deliver(self):
         outbox = OutboxSender(self.services)
         for target in self.settings.delivery_targets:
-            outbox.deliver_due(target)
+            outbox.deliver(target)

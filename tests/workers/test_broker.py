@@ -6,28 +6,44 @@ import pytest
 from tests.support.services import Valkey, free_port
 from vlmfarm_core.errors import VlmfarmError
 from vlmfarm_core.settings import Settings
-from vlmfarm_workers.broker import Broker
+from vlmfarm_services.broker import Broker
 
 # In a process of its own, since a Celery worker keeps global state.
 THREE_MESSAGES = """
-import sys, threading
+import queue, sys
 from vlmfarm_core.settings import Settings
-from vlmfarm_workers.broker import Broker
+from vlmfarm_services.broker import Broker
+from vlmfarm_storage.messages import TaskMessage, Task
 
-broker = Broker(Settings(data_dir=sys.argv[1], broker_url=sys.argv[2]))
-worked = threading.Semaphore(0)
-broker.start_consuming(worked.release, "worker", slots=1)
-for _ in range(3):
-    broker.announce_work()
-    print(worked.acquire(timeout=60))
+broker, heard = Broker(Settings(data_dir=sys.argv[1], broker_url=sys.argv[2])), queue.Queue()
+broker.start_consuming({Task.SIZE: heard.put, Task.COMPRESS: heard.put}, "this", threads=1)
+broker.send(TaskMessage(Task.SIZE, "delayed", delay=3))
+broker.send(TaskMessage(Task.COMPRESS, "another's", worker="that"))
+for message in (TaskMessage(Task.COMPRESS, "own", worker="this"), TaskMessage(Task.SIZE, "anyone's"), None):
+    message and broker.send(message)
+    print(heard.get(timeout=60))
+print(broker.is_consuming)
 """
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "redis"])
-def test_each_message_runs_the_task(kind, tmp_path, request):
+def test_each_message_runs_its_task_on_its_worker(kind, tmp_path, request):
     url = request.getfixturevalue("valkey").new_database() if kind == "redis" else f"sqla+sqlite:///{tmp_path}/b.db"
     printed = subprocess.check_output([sys.executable, "-c", THREE_MESSAGES, tmp_path, url], text=True)
-    assert printed.split() == ["True"] * 3
+    assert printed.split() == ["own", "anyone's", "delayed", "True"]
+
+
+def test_a_broker_is_found_through_sentinel(tmp_path, valkey):
+    class Sentinel(Valkey):
+        def command(self):
+            (self.folder / "conf").write_text(f"sentinel monitor farm 127.0.0.1 {valkey.port} 1\n")
+            return [self.program, "conf", "--sentinel", "--bind", "127.0.0.1", "--port", str(self.port)]
+
+    with Sentinel(valkey.program) as sentinel:
+        url = f"sentinel://127.0.0.1:{sentinel.port}"
+        Broker(Settings(data_dir=tmp_path, broker_url=f"{url}?master_name=farm")).check()
+        with pytest.raises(VlmfarmError, match="master_name"):
+            Broker(Settings(data_dir=tmp_path, broker_url=url))
 
 
 def test_a_broker_that_is_down_is_named_without_its_password(tmp_path):

@@ -91,10 +91,21 @@ def test_a_slot_is_given_only_while_memory_and_disk_are_left():
         for memory, disk in ((5, 1), (1, 5)):
             with slots.reserve(memory, disk, free_disk=10) as refused:
                 assert refused is None
+        slots.start(first)
+        with slots.reserve(4, 4, free_disk=10) as lost_its_claim:
+            assert lost_its_claim.share != first.share
         assert not first.had_company
         with slots.reserve(4, 4, free_disk=10) as second:
-            assert second.share != first.share
+            slots.start(second)
         assert first.had_company
+        assert second.had_company
+
+
+@pytest.mark.parametrize(("whole", "used", "expected"), [("1", 960, True), ("1", 900, False), ("0", 999, False)])
+def test_a_kill_of_the_whole_container_is_seen_coming(tmp_path, whole, used, expected):
+    files = {"memory.max": "1000", "memory.oom.group": whole, "memory.stat": f"anon {used}\nfile 5000"}
+    write(tmp_path, {"proc/self/cgroup": "0::/"} | {f"sys/fs/cgroup/{name}": text for name, text in files.items()})
+    assert Machine(tmp_path).is_about_to_kill_all() == expected
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ from tests.support.farm import Farm
 from tests.support.inputs import refusal
 from tests.support.ledger import Ledger
 from vlmfarm_core.settings import Settings
+from vlmfarm_services.services import Services
 from vlmfarm_storage.database import Database
 from vlmfarm_storage.tables import StoreRow
-from vlmfarm_workers.services import Services
 
 
 @pytest.fixture

@@ -3,30 +3,34 @@
 import logging
 import shutil
 import signal
-from collections.abc import Callable
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pydantic import ValidationError
 from tenacity import Retrying, retry_if_exception, wait_fixed
 
-from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_core.errors import ErrorCode, VlmfarmError, is_outage
 from vlmfarm_core.manifest import BundleFile
 from vlmfarm_core.progress import Failure, Notice, Progress, Resolved, Stage
 from vlmfarm_core.request import EngineRequest
 from vlmfarm_core.spec import CompressionSpec
+from vlmfarm_services.chores import repeat
+from vlmfarm_services.estimate import time_factors
+from vlmfarm_services.services import Services
 from vlmfarm_storage.layout import UPLOADS, bundle_prefix, progress_prefix
 from vlmfarm_storage.objects.folder import disk_errors
 from vlmfarm_storage.records import attempts, sweeps, views
-from vlmfarm_storage.records.attempts import Lease, LeaseLostError
+from vlmfarm_storage.records.attempts import Lease
+from vlmfarm_storage.records.leases import LeaseLostError
 from vlmfarm_storage.tables import ResultRow
 from vlmfarm_workers.engine_process import EngineProcess
-from vlmfarm_workers.estimate import time_factors
 from vlmfarm_workers.heartbeat import Heartbeat
 from vlmfarm_workers.machine import Machine
-from vlmfarm_workers.publishing import damaged_files, is_outage, restore_files, upload_bundle
-from vlmfarm_workers.services import Services
+from vlmfarm_workers.publishing import damaged_files, restore_files, upload_bundle
 from vlmfarm_workers.slots import Slot
+from vlmfarm_workers.stalls import StallWatch
 
 log = logging.getLogger(__name__)
 _NEARLY_FULL = 1024 * 1024
@@ -63,15 +67,21 @@ class Attempt:
         self._damaged: tuple[ResultRow, list[BundleFile]] | None = None
         self._tags = {"job_id": lease.job_id, "attempt": lease.attempt}
 
-    def run(self) -> None:
+    def run(self) -> bool:
+        """False if the job was taken from this worker."""
         try:
             with self._heartbeat:
                 self._run_and_record()
         except LeaseLostError:
             log.info("stopped: the job is no longer this worker's", extra=self._tags)
             self._until_recorded(lambda: attempts.disown(self._database, self.lease))
+            return False
         finally:
             shutil.rmtree(self._folder, ignore_errors=True)
+        return True
+
+    def memory(self) -> int:
+        return self._engine.memory() if self._engine else 0
 
     def interrupt(self, reason: Exception) -> None:
         """From any thread."""
@@ -98,11 +108,15 @@ class Attempt:
         command = [*self._settings.engine_command, str(self._write_request())]
         oom_kills = Machine().oom_kills()
         failure = None
-        with EngineProcess(command, self._slot.share, self._heartbeat.add_log) as self._engine:
+        with (
+            EngineProcess(command, self._slot.share, self._heartbeat.add_log) as self._engine,
+            self._watching(self._engine) as watch,
+        ):
             self._proceed()
             for event in self._engine.events():
+                watch.heard_progress()
                 if isinstance(event, Failure):
-                    failure = VlmfarmError(event.code, event.message)
+                    failure = VlmfarmError(event.code, event.message, event.wait_seconds)
                 elif not isinstance(event, Resolved):
                     self._heartbeat.add_event(event)
                 elif self._share_earlier_result(event.fingerprint):
@@ -123,6 +137,23 @@ class Attempt:
             raise VlmfarmError(ErrorCode.DISK_FULL, f"The disk that holds {self._folder.parent} is full.")
         raise failure or _crash(status, self._engine.last_log_line)
 
+    @contextmanager
+    def _watching(self, engine: EngineProcess) -> Iterator[StallWatch]:
+        watch, done = (
+            StallWatch(engine.activity, self._settings.stall_seconds, self.lease.expected_seconds),
+            threading.Event(),
+        )
+
+        def look() -> None:
+            if stall := watch.look():
+                self.interrupt(stall)
+
+        repeat(look, watch.interval, done)
+        try:
+            yield watch
+        finally:
+            done.set()
+
     def _write_request(self) -> Path:
         request = EngineRequest(
             spec=compression_spec(self.lease.spec),
@@ -130,9 +161,10 @@ class Attempt:
             scratch_dir=self._folder / "scratch",
             cache_dir=self._settings.cache_dir,
             cache_limit=self._cache_limit,
+            job_id=self.lease.job_id,
             progress_url=self._services.place(progress_prefix(self.lease.job_id)),
             uploads_url=self._services.place(UPLOADS),
-            source_roots=self._services.source_roots,
+            source_roots=self._services.of_team(self.lease.team).source_roots,
             time_factors=self._time_factors(),
         )
         path = self._folder / "request.json"
@@ -150,7 +182,7 @@ class Attempt:
     def _share_earlier_result(self, fingerprint: str) -> bool:
         self._fingerprint = fingerprint
         try:
-            if (result := views.latest_result(self._database, fingerprint)) is None:
+            if (result := views.latest_result(self._database, fingerprint, self.lease.team)) is None:
                 return False
             if damaged := damaged_files(self._store, result.prefix, result.manifest, self._proceed):
                 self._damaged = result, damaged

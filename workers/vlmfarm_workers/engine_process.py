@@ -7,8 +7,9 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
+import psutil
 from pydantic import TypeAdapter, ValidationError
 
 from vlmfarm_core.processes import ProcessGroup
@@ -16,6 +17,7 @@ from vlmfarm_core.progress import EngineEvent
 from vlmfarm_workers.slots import CpuShare
 
 _EVENT: TypeAdapter[EngineEvent] = TypeAdapter(EngineEvent)
+Figure = TypeVar("Figure")
 _LONGEST_LINE = 256 * 1024
 _FARM_SECRET = re.compile(r"VLMFARM_((DATABASE|BROKER|MLFLOW|WEBHOOK)_URLS?|.*TOKEN|.*SECRET.*)", re.IGNORECASE)
 
@@ -61,6 +63,21 @@ class EngineProcess:
 
     def kill(self) -> None:
         self._group.close()
+
+    def activity(self) -> object:
+        """Changes whenever the engine or a child of it computes, reads or writes."""
+        return self._of_each_process(lambda process: (process.cpu_times(), process.io_counters()))
+
+    def memory(self) -> int:
+        return sum(self._of_each_process(lambda process: (used := process.memory_info()).rss - used.shared))
+
+    def _of_each_process(self, measure: Callable[[psutil.Process], Figure]) -> list[Figure]:
+        figures = []
+        with suppress(psutil.Error):
+            for process in ((engine := psutil.Process(self._engine.pid)), *engine.children(recursive=True)):
+                with suppress(psutil.Error):
+                    figures.append(measure(process))
+        return figures
 
     def _start(self, command: list[str], share: CpuShare) -> subprocess.Popen[str]:
         environment = {name: value for name, value in os.environ.items() if not _FARM_SECRET.fullmatch(name)}

@@ -7,9 +7,10 @@ from typing import Self
 
 from vlmfarm_core.errors import VlmfarmError
 from vlmfarm_core.progress import Notice, Progress
+from vlmfarm_services.services import Services
 from vlmfarm_storage.records import attempts
-from vlmfarm_storage.records.attempts import Lease, LeaseLostError
-from vlmfarm_workers.services import Services
+from vlmfarm_storage.records.attempts import Lease
+from vlmfarm_storage.records.leases import LeaseLostError
 
 log = logging.getLogger(__name__)
 MAX_LOG_CHARACTERS = 4_000_000

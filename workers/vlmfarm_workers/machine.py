@@ -6,6 +6,8 @@ from pathlib import Path
 
 import psutil
 
+_NEARLY_ALL = 0.95
+
 
 class Machine:
     def __init__(self, root: Path = Path("/")) -> None:
@@ -30,6 +32,15 @@ class Machine:
                 if line.startswith("oom_kill "):
                     return int(line.split()[1])
         return 0
+
+    def is_about_to_kill_all(self) -> bool:
+        """Whether memory is nearly used up in a cgroup that is killed whole, as Kubernetes has it on cgroup v2."""
+        for folder in self._memory_cgroups():
+            if _read(folder / "memory.oom.group") == "1" and (limit := _read(folder / "memory.max")).isdigit():
+                usage = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
+                if sum(int(usage.get(kind, 0)) for kind in ("anon", "shmem")) > _NEARLY_ALL * int(limit):
+                    return True
+        return False
 
     def _memory_cgroups(self) -> Iterator[Path]:
         """The worker's own, then those above it, in cgroups of either version."""

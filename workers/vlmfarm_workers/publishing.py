@@ -4,48 +4,60 @@ import hashlib
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import compress
 from pathlib import Path
 
-from tenacity import Retrying, retry_if_exception, wait_fixed
-
-from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_core.errors import ErrorCode, VlmfarmError, is_outage
 from vlmfarm_core.files import file_sha256
 from vlmfarm_core.manifest import MANIFEST_NAME, BundleFile, Manifest, stored_files
 from vlmfarm_storage.objects import ObjectStore
 
 _FILES_AT_ONCE = 4
-
-
-def is_outage(error: BaseException) -> bool:
-    return isinstance(error, VlmfarmError) and error.code == ErrorCode.STORAGE_UNAVAILABLE
+_MOST_OUTAGES = 10
 
 
 def upload_bundle(bundle: Path, store: ObjectStore, prefix: str, patience: float, proceed: Callable[[], None]) -> str:
-    """Gives the manifest as it was stored. Waits out a store that is away for less than `patience` seconds."""
+    """Gives the manifest as it was stored. Waits out each outage of the store that is shorter than `patience`."""
     started = time.monotonic()
     manifest = _read_whole_bundle(bundle)
-    first_failure: list[float] = []
 
-    def out_of_patience(_: object) -> bool:
-        first_failure[:] = first_failure or [time.monotonic()]
-        return time.monotonic() - first_failure[0] > patience
-
-    retrying = Retrying(retry=retry_if_exception(is_outage), stop=out_of_patience, wait=wait_fixed(1), reraise=True)
-
-    def upload(path: str) -> None:
-        retrying(store.put_file, f"{prefix}/{path}", bundle / path, proceed)
+    def upload(file: BundleFile) -> bool:
+        return _through_outages(partial(store.put_file, f"{prefix}/{file.path}", bundle / file.path), patience, proceed)
 
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-        list(pool.map(upload, [file.path for file in manifest.files]))
-    if first_failure:
-        retrying(store.abort_uploads, prefix)
+        interrupted = list(pool.map(upload, manifest.files))
+    if any(interrupted):
+        _through_outages(lambda _: store.abort_uploads(prefix), patience, proceed)
 
     manifest.timings["publish"] = round(time.monotonic() - started, 3)
     text = manifest.model_dump_json(indent=2) + "\n"
-    proceed()
-    retrying(store.put_bytes, f"{prefix}/{MANIFEST_NAME}", text.encode())
+    _through_outages(lambda _: store.put_bytes(f"{prefix}/{MANIFEST_NAME}", text.encode()), patience, proceed)
     return text
+
+
+def _through_outages(write: Callable[[Callable[[], None]], None], patience: float, proceed: Callable[[], None]) -> bool:
+    """Whether there was an outage. A try that moved bytes shows that the one before it had ended."""
+    outages, since, steps = 0, 0.0, 0
+
+    def step() -> None:
+        nonlocal steps
+        steps += 1
+        proceed()
+
+    while True:
+        proceed()
+        steps = 0
+        try:
+            write(step)
+            return outages > 0
+        except VlmfarmError as error:
+            # A store makes one step before it sends anything. One that takes the bytes and never the file has a limit.
+            if outages == 0 or (steps > 1 and outages < _MOST_OUTAGES):
+                outages, since = outages + 1, time.monotonic()
+            if not is_outage(error) or time.monotonic() - since > patience:
+                raise
+        time.sleep(1)
 
 
 def damaged_files(store: ObjectStore, prefix: str, manifest_text: str, proceed: Callable[[], None]) -> list[BundleFile]:

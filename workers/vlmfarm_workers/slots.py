@@ -53,6 +53,7 @@ class Slot:
     share: CpuShare
     memory: int = 0
     disk: int = 0
+    is_running: bool = False
     had_company: bool = False
     """Whether another job ran on the worker at any time during this one."""
 
@@ -70,9 +71,17 @@ class Slots:
         with self._changed:
             return sum(slot.disk for slot in self._taken)
 
-    def wait_for_free(self, timeout: float | None = None) -> bool:
+    @property
+    def has_free(self) -> bool:
+        return bool(self._free)
+
+    def start(self, slot: Slot) -> None:
+        """Its job has been claimed. A slot that was reserved for a claim which failed was no company to the others."""
         with self._changed:
-            return self._changed.wait_for(lambda: bool(self._free), timeout)
+            slot.is_running = True
+            running = [other for other in self._taken if other.is_running]
+            for other in running:
+                other.had_company |= len(running) > 1
 
     def wait_for_idle(self, timeout: float) -> bool:
         with self._changed:
@@ -87,8 +96,6 @@ class Slots:
             if self._free and memory <= free_memory and disk <= free_disk - self.reserved_disk:
                 slot = Slot(self._free.pop(0), memory, disk)
                 self._taken.append(slot)
-                for other in self._taken:
-                    other.had_company |= len(self._taken) > 1
         try:
             yield slot
         finally:

@@ -1,32 +1,39 @@
-"""A worker: takes the jobs that fit it, as many at once as it has slots."""
+"""A worker: runs Celery's tasks, and takes the jobs that fit it, as many at once as it has slots."""
 
 import logging
 import secrets
 import socket
 import threading
+import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Self
 
-from vlmfarm_core.errors import VlmfarmError
+from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.logs import configure_logs
 from vlmfarm_core.settings import Settings
 from vlmfarm_core.telemetry import opt_out_of_telemetry
 from vlmfarm_engine.system.hardware import cpu_name, engine_threads, instruction_sets, numa_nodes
+from vlmfarm_services.chores import in_background, repeat, stop_on_signals
+from vlmfarm_services.reconciler import Reconciler
+from vlmfarm_services.services import Services
+from vlmfarm_storage.messages import Task, TaskMessage
 from vlmfarm_storage.records import attempts, waiting, workers
-from vlmfarm_storage.records.attempts import Lease, LeaseLostError
+from vlmfarm_storage.records.attempts import Lease
+from vlmfarm_storage.records.leases import LeaseLostError
 from vlmfarm_storage.tables import JobRow
-from vlmfarm_workers.attempt import Attempt, DrainedError, compression_spec
-from vlmfarm_workers.chores import repeat, stop_on_signals
-from vlmfarm_workers.estimate import estimate_job
+from vlmfarm_workers import sizer
+from vlmfarm_workers.attempt import Attempt, DrainedError
+from vlmfarm_workers.cache_cleaner import CacheCleaner
 from vlmfarm_workers.machine import Machine
-from vlmfarm_workers.reconciler import Reconciler
-from vlmfarm_workers.services import Services
 from vlmfarm_workers.slots import Slot, Slots, divide_cores
 from vlmfarm_workers.workspace import Workspace
 
 log = logging.getLogger(__name__)
-_LOOK_SECONDS = 1
 _DRAIN_SECONDS = 5
+_MEMORY_LOOK_SECONDS = 0.2
+_SPARE_THREADS = 4
 
 
 def run_worker(settings: Settings) -> None:
@@ -37,7 +44,6 @@ def run_worker(settings: Settings) -> None:
     services.prepare()
     stop = stop_on_signals()
     with WorkerNode(services):
-        Reconciler(services).start(stop)
         while not stop.wait(1):  # a signal that another thread takes does not wake this one
             services.refuse_other_store()  # if an outage kept that from being known at the start
 
@@ -61,13 +67,24 @@ class WorkerNode:
         self._workspace = Workspace(self._settings, self.id)
         self._attempts: set[Attempt] = set()
         self._draining = threading.Event()
+        self._asked_for: str | None = None
+        self._cache_cleaner = CacheCleaner(services)
 
     def __enter__(self) -> Self:
-        self._services.broker.start_consuming(self._answer_message, self.id, self._slots.count)
+        reconciler, sizing = Reconciler(self._services), sizer.Sizer(self._services, self._draining)
+        tasks: dict[Task, Callable[..., None]] = {
+            Task.SIZE: sizing.size,
+            Task.COMPRESS: self._compress,
+            Task.DELIVER: reconciler.outbox.deliver,
+            Task.SWEEP: reconciler.sweep,
+        }
+        # Each kind of task limits its own threads, so that none which hangs can take them all.
+        threads = self._slots.count + sizer.MOST_AT_ONCE + len(self._settings.delivery_targets) + _SPARE_THREADS
+        self._services.broker.start_consuming(tasks, self.id, threads)
         self._reporter = repeat(self._report, self._settings.lease_seconds / 6, self._draining)
-        # No message comes for a job whose back-off is over, or whose message was lost or went to a smaller worker.
-        for chore in (*[self._work] * self._slots.count, self._size_waiting_jobs):
-            repeat(chore, _LOOK_SECONDS, self._draining)
+        repeat(self._cache_cleaner.clean, self._settings.lease_seconds / 3, self._draining)
+        repeat(self._forestall_oom_kill, _MEMORY_LOOK_SECONDS, self._draining)
+        reconciler.start(self._draining, [sizing.size_waiting, partial(self._ask_for_next, through_broker=False)])
         log.info("Worker %s has %d slots and %.1f GB.", self.id, self._slots.count, self._slots.memory / 1e9)
         return self
 
@@ -85,31 +102,37 @@ class WorkerNode:
         self._services.broker.stop_consuming(patience=1)
         self._workspace.remove()
 
-    def _answer_message(self) -> None:
-        if not self._slots.wait_for_free(timeout=0):
-            # Busy with a job that no message brought: pass this one on, and take no more until there is room.
-            self._services.broker.announce_work()
-            self._slots.wait_for_free()
-        try:
-            self._work()
-        except VlmfarmError as error:
-            log.warning("%s", error)
-
-    def _work(self) -> None:
-        """Runs jobs until none fits. One that needs the others' room waits for it, and is not overtaken."""
-        while not self._draining.is_set() and self._slots.wait_for_free(timeout=0):
+    def _compress(self, job_id: str) -> None:
+        """Runs the job if it is still its turn. One that needs the others' room waits for it, and is not overtaken."""
+        if job_id == self._asked_for:
+            self._asked_for = None
+        if (job := self._next_job()) is None:
+            return
+        if job.id == job_id:
             self._services.confirm_store()
-            disk = self._workspace.disk()
-            if (job := waiting.next_that_fits(self._database, self._slots.memory, disk)) is None:
-                return
-            if job.memory is None or job.disk is None:
-                self._size(job)
-                continue
-            with self._slots.reserve(job.memory, job.disk, disk) as slot:
+            with self._slots.reserve(job.memory or 0, job.disk or 0, disk := self._workspace.disk()) as slot:
                 if slot is None or self._draining.is_set():
                     return
-                if lease := attempts.claim(self._database, self._settings, job.id, self.id, job.memory):
+                if lease := attempts.claim(self._database, self._settings, job.id, self.id, slot.memory):
+                    self._slots.start(slot)
+                    in_background(self._ask_for_next)
                     self._run(lease, slot, disk)
+            job = None
+        self._ask_for_next(job)
+
+    def _ask_for_next(self, job: JobRow | None = None, through_broker: bool = True) -> None:
+        if (job := job or self._next_job()) is None:
+            return
+        if not (through_broker and self._services.broker.is_consuming):
+            in_background(partial(self._compress, job.id))
+        elif job.id != self._asked_for:  # Otherwise each message that came too late would live on as a new one.
+            self._asked_for = job.id
+            self._services.broker.send(TaskMessage(Task.COMPRESS, job.id, worker=self.id))
+
+    def _next_job(self) -> JobRow | None:
+        if self._draining.is_set() or not self._slots.has_free:
+            return None
+        return waiting.next_that_fits(self._database, self._slots.memory, self._workspace.disk())
 
     def _run(self, lease: Lease, slot: Slot, disk: int) -> None:
         folder = self._workspace.folder / f"{lease.job_id}-{lease.attempt}"
@@ -119,23 +142,18 @@ class WorkerNode:
         try:
             if self._draining.is_set():
                 attempt.interrupt(DrainedError())
-            attempt.run()
+            if not attempt.run():  # The job may have been deleted while its engine still filled the cache.
+                self._cache_cleaner.look_again()
         finally:
             self._attempts.remove(attempt)
         self._workspace.measure_cache()
 
-    def _size_waiting_jobs(self) -> None:
-        """Even while busy, so that a job which fits no worker says so."""
-        while not self._draining.is_set() and (job := waiting.next_without_size(self._database)):
-            self._size(job)
-
-    def _size(self, job: JobRow) -> None:
-        try:
-            estimate = estimate_job(compression_spec(job.spec), self._services)
-        except Exception as error:  # no config, however odd, may block the queue
-            log.info("no estimate: %s", error, extra={"job_id": job.id})
-            estimate = None
-        waiting.set_size(self._database, job.id, estimate)
+    def _forestall_oom_kill(self) -> None:
+        """The kernel would take the worker too, and the job would be retried with no more memory than before."""
+        if (running := self._attempts.copy()) and Machine().is_about_to_kill_all():
+            message = f"The engine was stopped for memory, with {self._slots.memory / 1e9:.1f} GB."
+            max(running, key=Attempt.memory).interrupt(VlmfarmError(ErrorCode.OUT_OF_MEMORY, message))
+            time.sleep(_DRAIN_SECONDS)  # until its memory is free
 
     def _report(self) -> None:
         lease_seconds = self._settings.lease_seconds

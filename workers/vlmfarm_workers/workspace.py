@@ -1,6 +1,7 @@
 """A worker's folders. It holds a lock in its scratch folder, so an unlocked folder is a dead worker's."""
 
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -16,6 +17,7 @@ _LOCK = "lock"
 class Workspace:
     def __init__(self, settings: Settings, worker_id: str) -> None:
         self._cache = settings.cache_dir
+        self._most_disk = settings.worker_disk or sys.maxsize
         self._all = settings.scratch_dir / "workers"
         self.folder = self._all / worker_id
         with disk_errors(self._all):
@@ -36,7 +38,7 @@ class Workspace:
 
     def disk(self) -> int:
         """The bytes that jobs can have: those that are free, and those that the cache can give up."""
-        return shutil.disk_usage(self.folder).free + self._cache_size
+        return min(shutil.disk_usage(self.folder).free + self._cache_size, self._most_disk)
 
     def clear_dead_workers(self) -> Iterator[str]:
         """Yields the id of each worker of this node that has died, and then removes its folder."""

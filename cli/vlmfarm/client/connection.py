@@ -62,6 +62,23 @@ class Connection:
         """Only for requests that are safe to repeat."""
         return retry(lambda: self._request_once(method, path, arguments), self._patience_now)
 
+    def delete(self, path: str) -> None:
+        """A 404 after a try whose answer was lost means that the try worked."""
+        may_have_worked = False
+
+        def delete_once() -> None:
+            nonlocal may_have_worked
+            try:
+                self._request_once("DELETE", path, {})
+            except OutageError:
+                may_have_worked = self._reached
+                raise
+            except VlmfarmError as error:
+                if not (may_have_worked and error.code is ErrorCode.NOT_FOUND):
+                    raise
+
+        retry(delete_once, self._patience_now)
+
     def _patience_now(self) -> float:
         # A farm that was there may come back. One that never was is most likely a wrong address.
         return self.patience if self._reached else min(self.patience, _FIRST_CONTACT_SECONDS)

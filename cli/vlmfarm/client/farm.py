@@ -18,13 +18,25 @@ from vlmfarm.client.local_paths import resolve_local_paths
 from vlmfarm.client.ranges import RangeReader
 from vlmfarm.options import build_spec, nest
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
-from vlmfarm_core.jobs import ENDED, LOG_CURSOR_HEADER, Artifact, Job, JobEvent, Page, Placement, Status, Worker
+from vlmfarm_core.jobs import (
+    ENDED,
+    LOG_CURSOR_HEADER,
+    Artifact,
+    Job,
+    JobEvent,
+    Page,
+    Placement,
+    Status,
+    StoredUpload,
+    Worker,
+)
 from vlmfarm_core.manifest import MANIFEST_NAME, Manifest
 from vlmfarm_core.settings import load_settings
 from vlmfarm_core.spec import MODEL_FIELDS, JobSpec
 
 _POLL_SECONDS = 0.5
 _PAGE_SIZE = 100
+_UPLOAD_PATHS = {"ds_": "/datasets", "md_": "/checkpoints"}
 
 
 class _Upload(BaseModel):
@@ -139,11 +151,25 @@ class Client:
 
     def retry(self, job: Job | str) -> Job:
         """Queues a failed or cancelled job again, under the same id."""
-        return self._connection.call(Job, "POST", _path(job, "retry"))
+        return self._connection.call(Job, "POST", _path(job, "retry"), headers={"Idempotency-Key": uuid.uuid4().hex})
+
+    def release(self, job: Job | str) -> Job:
+        """Publishes the result of a job that was sent with `hold`."""
+        return self._connection.call(Job, "POST", _path(job, "release"))
 
     def delete(self, job: Job | str) -> None:
         """Removes the job and its bundle."""
-        self._connection.request("DELETE", _path(job))
+        self._connection.delete(_path(job))
+
+    def uploads(self) -> list[StoredUpload]:
+        """The sample sets and checkpoints that this token may use, newest first."""
+        found = (upload for path in _UPLOAD_PATHS.values() for upload in self._items(StoredUpload, path, limit=1000))
+        return sorted(found, key=lambda upload: upload.created_at, reverse=True)
+
+    def delete_upload(self, upload_id: str) -> None:
+        if (path := _UPLOAD_PATHS.get(upload_id[:3])) is None:
+            raise VlmfarmError(ErrorCode.NOT_FOUND, f"{upload_id!r} is not an upload's id.")
+        self._connection.delete(f"{path}/{quote(upload_id, safe='')}")
 
     def workers(self) -> list[Worker]:
         return list(self._items(Worker, "/workers"))

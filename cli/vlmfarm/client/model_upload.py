@@ -16,7 +16,7 @@ from vlmfarm_core.checkpoints import (
     CheckpointFile,
     CheckpointListing,
 )
-from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_core.errors import ErrorCode, VlmfarmError, encodable
 from vlmfarm_storage.sources.fine_tunes import ADAPTER_CONFIG, adapter_weights, has_base_weights, is_adapter, named_base
 from vlmfarm_storage.sources.folder import FolderSource
 from vlmfarm_storage.sources.model_files import LOADED_FILE, model_files, small_files
@@ -59,7 +59,8 @@ def upload_model(connection: Connection, folder: Path, on_bytes: Callable[[int, 
     finally:
         pool.shutdown(cancel_futures=True)
     listing = CheckpointListing(files=list(files.values()))
-    connection.request("POST", "/checkpoints", json=listing.model_dump(), timeout=300)
+    name = encodable(folder.resolve().name)
+    connection.request("POST", "/checkpoints", params={"name": name}, json=listing.model_dump(), timeout=300)
     return listing.id
 
 

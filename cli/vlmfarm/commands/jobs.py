@@ -89,6 +89,16 @@ def retry(job_id: JobId, wait: Wait = False, as_json: Json = False, url: Url = N
 
 
 @app.command(rich_help_panel=PANEL)
+def release(job_id: JobId, as_json: Json = False, url: Url = None) -> None:
+    """Publish a held result in the feed and the registries."""
+    from vlmfarm.client import Client
+    from vlmfarm.terminal.jobs import report
+
+    with Client(url) as client:
+        report(client, client.release(job_id), wait=False, as_json=as_json)
+
+
+@app.command(rich_help_panel=PANEL)
 def pull(
     job_id: JobId,
     out_dir: Annotated[Path, typer.Argument(metavar="OUT_DIR", file_okay=False, help="The files go directly in it.")],
@@ -112,12 +122,23 @@ def pull(
 
 
 @app.command(rich_help_panel=PANEL)
-def delete(job_id: JobId, url: Url = None) -> None:
-    """Remove a job and its bundle from the farm."""
+def delete(target: Annotated[str, typer.Argument(metavar="ID")], url: Url = None) -> None:
+    """Remove a job and its bundle, or an upload, from the farm."""
     from vlmfarm.client import Client
 
     with Client(url) as client:
-        client.delete(job_id)
+        (client.delete_upload if "_" in target else client.delete)(target.strip())
+
+
+@app.command(rich_help_panel=PANEL)
+def uploads(as_json: Json = False, url: Url = None) -> None:
+    """List the uploaded sample sets and checkpoints."""
+    from vlmfarm.client import Client
+    from vlmfarm.terminal.jobs import print_uploads
+    from vlmfarm.terminal.text import print_json
+
+    with Client(url) as client:
+        (print_json if as_json else print_uploads)(client.uploads())
 
 
 @app.command(rich_help_panel=PANEL)

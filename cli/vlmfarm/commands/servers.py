@@ -19,13 +19,14 @@ Port = Annotated[int, typer.Option("--port", min=0, max=65535, metavar="N")]
 def serve(host: Host = "127.0.0.1", port: Port = 8000, data_dir: DataDir = None) -> None:
     """Run the API and one worker, with nothing else to install or start."""
     require_extra("worker")
-    from vlmfarm_api import server
+    from vlmfarm_api.server import run_api
     from vlmfarm_core.settings import load_settings
+    from vlmfarm_workers.worker import WorkerNode
 
     settings = load_settings(data_dir=data_dir)
     if sys.stderr.isatty() and "log_format" not in settings.model_fields_set:
         settings.log_format = "text"
-    server.serve(settings, host, port)
+    run_api(settings, host, port, WorkerNode)
 
 
 @app.command(rich_help_panel=PANEL)

@@ -29,6 +29,7 @@ def submit(
     name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="A name for the job.")] = None,
     parent: Annotated[str | None, typer.Option(metavar="URI", help="The model's entry in a registry.")] = None,
     priority: Annotated[int | None, typer.Option(metavar="N", help="-100 to 100. Higher runs first.")] = None,
+    hold: Annotated[bool, typer.Option("--hold", help="Publish nothing until `vlmfarm release`.")] = False,
     deadline_seconds: Annotated[int | None, typer.Option(metavar="N", help="Fail unless done by then.")] = None,
     metadata: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Repeat it for several.")] = None,
     idempotency_key: Annotated[
@@ -56,6 +57,7 @@ def submit(
         raise typer.BadParameter("give one MODEL, or --file.")
     options |= {"model": next(iter(models), None), "name": name, "parent": parent, "priority": priority}
     options |= {"deadline_seconds": deadline_seconds, "metadata": _pairs(metadata) if metadata else None}
+    options["hold"] = hold or None
     if estimate and upload_model:
         raise typer.BadParameter("--estimate sends nothing, so it cannot be used with --upload-model.")
     bodies = read_batch(file, options) if file else [options]

@@ -19,7 +19,7 @@ from vlmfarm.terminal.text import (
     print_table,
     printable,
 )
-from vlmfarm_core.jobs import Job, JobEvent, Placement, Worker
+from vlmfarm_core.jobs import Job, JobEvent, Placement, StoredUpload, Worker
 
 _STYLES = {"queued": "yellow", "running": "cyan", "succeeded": "green", "failed": "red", "cancelled": "dim"}
 
@@ -78,7 +78,9 @@ def print_job(job: Job) -> None:
             ("Job", job.id),
             ("Name", job.name),
             ("Model", job.model),
+            ("Team", job.team),
             ("Status", job.status + running),
+            ("Held", f"until `vlmfarm release {job.id}`" if job.held else None),
             ("Waiting", job.waiting),
             ("Attempt", f"{job.attempt}, on {job.worker}" if job.worker else job.attempt or None),
             ("Sent", clock(job.created_at) + (f" by {job.submitted_by}" if job.submitted_by else "")),
@@ -113,7 +115,7 @@ def print_jobs(jobs: list[Job]) -> None:
 
 def _outcome(job: Job) -> str:
     if job.result:
-        return f"{decimal(job.result.size)}, KL {job.result.kl:.3g}"
+        return f"{decimal(job.result.size)}, KL {job.result.kl:.3g}{', held' * job.held}"
     if job.status == "running":
         return f"{job.stage or 'starting'} {job.progress:.0%}"
     if job.status == "queued" and job.waiting:
@@ -131,6 +133,16 @@ def print_workers(workers: list[Worker]) -> None:
             [w.id, f"{len(w.jobs)} of {w.slots}", str(w.cores), decimal(w.memory), decimal(w.disk), w.cpu]
             for w in workers
         ),
+    )
+
+
+def print_uploads(uploads: list[StoredUpload]) -> None:
+    if not uploads:
+        err.print("No uploads.")
+        return
+    print_table(
+        ["ID", "SIZE", "LAST USED", "OWNERS", "NAME"],
+        ([u.id, decimal(u.size or 0), clock(u.used_at), ", ".join(u.owners), u.name or ""] for u in uploads),
     )
 
 

@@ -58,4 +58,6 @@ worker:
     minReplicas: 1
     maxReplicas: 8
     jobsPerWorker: 1
+    # Remove no worker while any job runs. Otherwise a removed worker hands its job back, to resume on another.
+    spareBusyWorkers: true
     scaleDownAfterSeconds: 900

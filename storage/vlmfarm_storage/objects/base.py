@@ -49,6 +49,10 @@ class ObjectStore(ABC):
         """Every object below `prefix`, with keys relative to the store."""
 
     @abstractmethod
+    def delete(self, key: str) -> None:
+        """Removes the object if it is there."""
+
+    @abstractmethod
     def delete_prefix(self, prefix: str) -> None:
         """Removes every object below `prefix`, and every upload to it that was never finished."""
 

@@ -89,6 +89,10 @@ class FolderStore(ObjectStore):
                     status = path.stat()
                     yield StoredObject(path.relative_to(self.root).as_posix(), status.st_size, str(status.st_mtime_ns))
 
+    def delete(self, key: str) -> None:
+        with disk_errors(self.root):
+            self._path(key).unlink(missing_ok=True)
+
     def delete_prefix(self, prefix: str) -> None:
         folder = self._path(prefix)
         with disk_errors(self.root):

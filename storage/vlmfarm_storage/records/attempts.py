@@ -1,11 +1,11 @@
 """What workers do to jobs. Every write names its attempt, so a worker that lost its lease can change nothing."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, func, select, update
+from sqlalchemy import ColumnElement, and_, func, select
 from sqlalchemy.orm import Session
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
@@ -15,7 +15,7 @@ from vlmfarm_core.settings import Settings
 from vlmfarm_storage.clock import now
 from vlmfarm_storage.database import Database
 from vlmfarm_storage.layout import bundle_prefix
-from vlmfarm_storage.records import counters, sweeps, transitions
+from vlmfarm_storage.records import counters, leases, sweeps, teams, transitions
 from vlmfarm_storage.tables import AttemptRow, JobRow, LogRow, ResultRow, WorkerRow
 
 _RETRIED = {
@@ -25,12 +25,7 @@ _RETRIED = {
     ErrorCode.DISK_FULL,
     ErrorCode.OUT_OF_MEMORY,
 }
-_LONGEST_BACK_OFF = 600
 _LATE_SWEEP_LEASES = 10
-
-
-class LeaseLostError(Exception):
-    """The job was cancelled, passed its deadline, or went to another worker."""
 
 
 @dataclass(frozen=True)
@@ -38,28 +33,29 @@ class Lease:
     job_id: str
     attempt: int
     spec: dict[str, Any]
+    team: str
+    expected_seconds: float
 
 
 def claim(database: Database, settings: Settings, job_id: str, worker: str, memory: int) -> Lease | None:
     """Takes a queued job that needs at most `memory`. Of all who try at once, one gets it."""
     with database.write() as session:
-        job = session.scalar(
-            update(JobRow)
-            .where(JobRow.id == job_id, JobRow.status == "queued", JobRow.due_at <= now(), JobRow.memory <= memory)
-            .values(
-                status="running",
-                attempt=JobRow.attempt + 1,
-                worker=worker,
-                lease_ends_at=now(settings.lease_seconds),
-                started_at=func.coalesce(JobRow.started_at, now()),
-            )
-            .returning(JobRow)
+        job = leases.claim(
+            session,
+            JobRow,
+            and_(JobRow.id == job_id, JobRow.status == "queued", JobRow.memory <= memory),
+            settings.lease_seconds,
+            status="running",
+            attempt=JobRow.attempt + 1,
+            worker=worker,
+            started_at=func.coalesce(JobRow.started_at, now()),
         )
         if job is None:
             return None
         session.add(AttemptRow(job_id=job.id, number=job.attempt, worker=worker))
         transitions.add_event(session, job, "started", f"on {worker}")
-        return Lease(job.id, job.attempt, job.spec)
+        teams.record_turn(session, job.team)
+        return Lease(job.id, job.attempt, job.spec, job.team, job.estimate["seconds"] if job.estimate else 0)
 
 
 def heartbeat(
@@ -81,6 +77,7 @@ def publish(database: Database, lease: Lease, manifest_text: str, uri: str, fing
     with _holding(database, lease) as (session, job):
         result = ResultRow(
             id=job.id,
+            team=job.team,
             fingerprint=fingerprint,
             prefix=bundle_prefix(job.id, job.attempt),
             uri=uri,
@@ -118,7 +115,7 @@ def fail(database: Database, settings: Settings, lease: Lease, error: VlmfarmErr
                 transitions.fail(session, job, error.code, f"{error.message} No live worker has more room.")
                 return
             job.memory = more_memory
-        _retry_or_fail(session, settings, job, error)
+        retry_or_fail(session, settings, job, error)
 
 
 def disown(database: Database, lease: Lease) -> None:
@@ -130,41 +127,36 @@ def disown(database: Database, lease: Lease) -> None:
 def expire_leases(database: Database, settings: Settings, dead_worker: str | None = None) -> None:
     """Takes back the jobs whose leases have run out or, without waiting for that, those of a dead worker."""
     lost = JobRow.worker == dead_worker if dead_worker else JobRow.lease_ends_at < now()
-    for session, job in _each_job(database, JobRow.status == "running", lost):
+    for session, job in each_job(database, JobRow.status == "running", lost):
         error = VlmfarmError(ErrorCode.WORKER_LOST, f"The worker {job.worker} stopped answering.")
         if not dead_worker:  # it may be only frozen, write some more, and die before it can say so
             sweeps.schedule_leftovers(session, job.id, job.attempt, now(_LATE_SWEEP_LEASES * settings.lease_seconds))
-        _retry_or_fail(session, settings, job, error)
+        retry_or_fail(session, settings, job, error)
 
 
 def expire_deadlines(database: Database) -> None:
-    for session, job in _each_job(database, JobRow.status.in_(("queued", "running")), JobRow.deadline_at < now()):
+    for session, job in each_job(database, JobRow.status.in_(("queued", "running")), JobRow.deadline_at < now()):
         message = f"The job was still {job.status} at its deadline, {job.deadline_at:%Y-%m-%d %H:%M:%S} UTC."
         transitions.revoke_lease(session, job)
         transitions.fail(session, job, ErrorCode.DEADLINE_EXCEEDED, message)
 
 
-def _retry_or_fail(session: Session, settings: Settings, job: JobRow, error: VlmfarmError) -> None:
+def retry_or_fail(session: Session, settings: Settings, job: JobRow, error: VlmfarmError) -> None:
     job.failures += 1
     if error.code not in _RETRIED:
         transitions.fail(session, job, error.code, error.message)
     elif job.failures >= settings.max_attempts:
         transitions.fail(session, job, error.code, f"{error.message} That was the last of {job.failures} attempts.")
     else:
-        delay = min(settings.retry_seconds * 2 ** (job.failures - 1), _LONGEST_BACK_OFF)
+        delay = leases.back_off(settings, job.failures, error.wait_seconds)
         transitions.requeue(session, job, error.code, f"{error.code}: {error.message} Next try in {delay:g} s.", delay)
 
 
-@contextmanager
-def _holding(database: Database, lease: Lease) -> Iterator[tuple[Session, JobRow]]:
-    with database.write() as session:
-        held = select(JobRow).filter_by(id=lease.job_id, attempt=lease.attempt, status="running")
-        if (job := session.scalar(held.with_for_update())) is None:
-            raise LeaseLostError
-        yield session, job
+def _holding(database: Database, lease: Lease) -> AbstractContextManager[tuple[Session, JobRow]]:
+    return leases.holding(database, JobRow, lease.job_id, lease.attempt)
 
 
-def _each_job(database: Database, *conditions: ColumnElement[bool]) -> Iterator[tuple[Session, JobRow]]:
+def each_job(database: Database, *conditions: ColumnElement[bool]) -> Iterator[tuple[Session, JobRow]]:
     """Locks each in a transaction of its own, and passes over those that another reconciler has."""
     with database.read() as session:
         job_ids = session.scalars(select(JobRow.id).where(*conditions)).all()

@@ -11,6 +11,7 @@ from vlmfarm_storage.database import Database
 from vlmfarm_storage.tables import CounterRow
 
 ATTEMPTS = "attempts"
+DELETIONS = "deletions"
 JOB_FAILURES = "job_failures"
 STAGE_RUNS = "stage_runs"
 STAGE_SECONDS = "stage_seconds"

@@ -1,9 +1,10 @@
 """The outbox. The transaction that ends a job records who must be told; telling them comes later, and may fail."""
 
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 
-from sqlalchemy import delete, exists, select, update
+from sqlalchemy import delete, exists, select
 from sqlalchemy.orm import Session, aliased
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
@@ -11,6 +12,9 @@ from vlmfarm_core.registries import Announcement, Delivery, DeliveryStatus, JobE
 from vlmfarm_core.registry_settings import MLFLOW
 from vlmfarm_storage.clock import now
 from vlmfarm_storage.database import Database
+from vlmfarm_storage.messages import Task, TaskMessage, send_on_commit
+from vlmfarm_storage.records import leases
+from vlmfarm_storage.records.leases import LeaseLostError
 from vlmfarm_storage.tables import DeliveryRow, JobRow
 
 
@@ -29,16 +33,16 @@ def enqueue(session: Session, job: JobRow, model: PublishedModel | None) -> None
     targets = [target for target in session.info["delivery_targets"] if model or target != MLFLOW]
     if not targets:
         return
-    fields = {name: getattr(job, name) for name in ("id", "name", "model", "status", "attempt", "error")}
+    fields = {name: getattr(job, name) for name in ("id", "name", "model", "team", "status", "attempt", "error")}
     end = JobEnd(**fields, parent=job.spec.get("parent"), metadata=job.spec.get("metadata", {}), result=model)
-    announcement = Announcement(
-        type=f"job.{job.status}", timestamp=session.execute(select(now())).scalar_one(), data=end
-    )
+    kind = "held" if job.held else job.status
+    announcement = Announcement(type=f"job.{kind}", timestamp=session.execute(select(now())).scalar_one(), data=end)
     for target in targets:
         row = DeliveryRow(id=f"msg_{uuid.uuid4().hex}", job_id=job.id, target=target, event=announcement.type)
         row.body = announcement.model_dump_json()
         row.lane = model.name if model and target == MLFLOW else None
         session.add(row)
+        send_on_commit(session, TaskMessage(Task.DELIVER, target))
 
 
 def claim(database: Database, target: str, lease_seconds: float) -> Claim | None:
@@ -49,28 +53,38 @@ def claim(database: Database, target: str, lease_seconds: float) -> Claim | None
         earlier.lane == DeliveryRow.lane,
         earlier.number < DeliveryRow.number,
     )
-    due = select(DeliveryRow).filter_by(target=target, status="pending").where(DeliveryRow.due_at <= now())
-    due = due.where(~waits_its_turn).order_by(DeliveryRow.due_at, DeliveryRow.number).limit(1)
-    with database.read() as session:  # mostly there is nothing, and SQLite's writers need not wait to learn that
-        if session.scalar(due) is None:
-            return None
-    with database.write() as session:
-        if (row := session.scalar(due.with_for_update(skip_locked=True, of=DeliveryRow))) is None:
-            return None
-        row.claim, row.attempts, row.due_at = (token := uuid.uuid4().hex), row.attempts + 1, now(lease_seconds)
-        return Claim(row.id, token, row.job_id, row.attempts, row.body)
+    is_pending = DeliveryRow.status == "pending"
+    due = select(DeliveryRow.id).where(DeliveryRow.target == target, is_pending, DeliveryRow.due_at <= now())
+    first = due.where(~waits_its_turn).order_by(DeliveryRow.due_at, DeliveryRow.number).limit(1)
+    while True:
+        with database.read() as session:
+            if (delivery_id := session.scalar(first)) is None:
+                return None
+        with database.write() as session:
+            token, which = uuid.uuid4().hex, is_pending & (DeliveryRow.id == delivery_id)
+            attempts = DeliveryRow.attempts + 1
+            if row := leases.claim(session, DeliveryRow, which, lease_seconds, fence=token, attempts=attempts):
+                return Claim(row.id, token, row.job_id, row.attempts, row.body)
 
 
 def renew(database: Database, held: Claim, lease_seconds: float) -> bool:
     """Whether the claim still stands."""
-    return _change(database, held, due_at=now(lease_seconds))
+    with suppress(LeaseLostError), leases.holding(database, DeliveryRow, held.delivery_id, held.token) as (_, row):
+        row.lease_ends_at = now(lease_seconds)
+        return True
+    return False
 
 
 def settle(database: Database, held: Claim, status: DeliveryStatus, detail: str, retry_seconds: float = 0) -> None:
-    delivered = {"delivered_at": now()} if status == "delivered" else {}
-    _change(database, held, status=status, detail=detail, due_at=now(retry_seconds), claim=None, **delivered)
+    holding = leases.holding(database, DeliveryRow, held.delivery_id, held.token)
+    with suppress(LeaseLostError), holding as (session, row):
+        row.status, row.detail, row.due_at, row.claim = status, detail, now(retry_seconds), None
+        if status == "delivered":
+            row.delivered_at = now()
+        if status == "pending":
+            send_on_commit(session, TaskMessage(Task.DELIVER, row.target, retry_seconds))
     if status != "pending":
-        with database.write() as session:
+        with database.write() as session:  # Afterwards, so that a job deleted meanwhile is seen.
             if session.get(JobRow, held.job_id) is None:
                 session.execute(delete(DeliveryRow).filter_by(id=held.delivery_id))
 
@@ -95,18 +109,13 @@ def replay(database: Database, job_id: str, delivery_id: str) -> Delivery:
         if row.claim is None:
             row.status, row.attempts, row.due_at = "pending", 0, now()
             session.flush()
+            send_on_commit(session, TaskMessage(Task.DELIVER, row.target))
         return _shown(row)
 
 
 def of_job(session: Session, job_id: str) -> list[Delivery]:
     rows = session.scalars(select(DeliveryRow).filter_by(job_id=job_id).order_by(DeliveryRow.number))
     return [_shown(row) for row in rows]
-
-
-def _change(database: Database, held: Claim, **values: object) -> bool:
-    with database.write() as session:
-        change = update(DeliveryRow).filter_by(id=held.delivery_id, claim=held.token).values(values)
-        return session.scalar(change.returning(DeliveryRow.id)) is not None
 
 
 def _shown(row: DeliveryRow) -> Delivery:

@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from vlmfarm_core.manifest import Manifest, Names
 from vlmfarm_core.registries import Lineage, PublishedModel
-from vlmfarm_storage.database import Database
+from vlmfarm_storage.database import ALL_TEAMS, Database, lock
 from vlmfarm_storage.tables import JobRow, ModelRow, ResultRow
 
 _FEED_LOCK = 0x766C6D67
@@ -15,16 +15,17 @@ _FEED_LOCK = 0x766C6D67
 
 def add_to_feed(session: Session, job: JobRow, result: ResultRow) -> PublishedModel:
     """Gives the entry that the result has under the job's name, and makes one if there is none."""
-    # Held until the commit, so that positions become visible in their order. SQLite has one writer anyway.
-    if session.get_bind().dialect.name == "postgresql":
-        session.execute(select(func.pg_advisory_xact_lock(_FEED_LOCK)))
-    name = job.name or _default_name(job)
+    lock(session, _FEED_LOCK)  # So that positions become visible in their order.
+    name = _published_name(job.team, job.name or _default_name(job))
     row = session.scalar(select(ModelRow).filter_by(name=name, result_id=result.id))
     if row is None:
+        last_position = select(func.max(ModelRow.position))
+        last_version = select(func.max(ModelRow.version)).where(ModelRow.name == name)
         row = ModelRow(
-            position=(session.scalar(select(func.max(ModelRow.position))) or 0) + 1,
+            position=(session.scalar(last_position, execution_options=ALL_TEAMS) or 0) + 1,
             name=name,
-            version=(session.scalar(select(func.max(ModelRow.version)).where(ModelRow.name == name)) or 0) + 1,
+            team=job.team,
+            version=(session.scalar(last_version, execution_options=ALL_TEAMS) or 0) + 1,
             result_id=result.id,
             job_id=job.id,
             parent=job.spec.get("parent"),
@@ -40,7 +41,7 @@ def read_feed(database: Database, after: int, limit: int, name: str | None) -> l
     holder = select(func.min(JobRow.id)).where(JobRow.result_id == ResultRow.id).scalar_subquery()
     query = select(ModelRow, ResultRow, holder).join(ResultRow, ModelRow.result_id == ResultRow.id)
     if name is not None:
-        query = query.where(ModelRow.name == name)
+        query = query.where(ModelRow.name.in_([name, _published_name(database.team, name)]))
     with database.read() as session:
         rows = session.execute(query.where(ModelRow.position > after).order_by(ModelRow.position).limit(limit))
         return [(model, result, job_id) for model, result, job_id in rows]
@@ -52,6 +53,7 @@ def published_model(row: ModelRow, result: ResultRow) -> PublishedModel:
         manifest = manifest.renamed(Names(**row.names))
     return PublishedModel(
         name=row.name,
+        team=row.team,
         version=row.version,
         uri=result.uri,
         result_id=result.id,
@@ -66,6 +68,11 @@ def published_model(row: ModelRow, result: ResultRow) -> PublishedModel:
         quality=manifest.quality,
         published_at=row.created_at,
     )
+
+
+def _published_name(team: str, name: str) -> str:
+    """Registries know no teams, so the name itself must keep them apart."""
+    return f"{team}.{name}" if team else name
 
 
 def _default_name(job: JobRow) -> str:

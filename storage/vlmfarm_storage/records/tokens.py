@@ -3,6 +3,7 @@
 import hashlib
 import re
 import secrets
+from collections.abc import Collection
 from typing import get_args
 
 from sqlalchemy import select
@@ -11,10 +12,11 @@ from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.jobs import Scope, Token
 from vlmfarm_storage.clock import now
 from vlmfarm_storage.database import Database
+from vlmfarm_storage.records.teams import lock_team
 from vlmfarm_storage.tables import TokenRow
 
 
-def create_token(database: Database, name: str, scope: Scope) -> str:
+def create_token(database: Database, name: str, scope: Scope, team: str = "") -> str:
     """Gives the secret, which is stored nowhere."""
     if not re.fullmatch(r"[\w.@-]{1,100}", name):
         raise VlmfarmError(ErrorCode.INVALID_REQUEST, "A token's name is up to 100 letters, digits and . @ - _.")
@@ -24,7 +26,9 @@ def create_token(database: Database, name: str, scope: Scope) -> str:
     with database.write() as session:
         if (earlier := session.get(TokenRow, name)) and earlier.revoked_at is None:
             raise VlmfarmError(ErrorCode.CONFLICT, f"A token named {name} exists. Revoke it, or pick another name.")
-        session.merge(TokenRow(name=name, digest=_digest(secret), scope=scope, created_at=now(), revoked_at=None))
+        lock_team(session, team)
+        token = TokenRow(name=name, digest=_digest(secret), scope=scope, team=team, created_at=now(), revoked_at=None)
+        session.merge(token)
     return secret
 
 
@@ -50,6 +54,13 @@ def any_token(database: Database) -> bool:
 def find_token(database: Database, secret: str) -> TokenRow | None:
     with database.read() as session:
         return session.scalar(select(TokenRow).filter_by(digest=_digest(secret), revoked_at=None))
+
+
+def still_valid(database: Database, secrets: Collection[str]) -> set[str]:
+    by_digest = {_digest(secret): secret for secret in secrets}
+    with database.read() as session:
+        valid = select(TokenRow.digest).where(TokenRow.digest.in_(by_digest), TokenRow.revoked_at.is_(None))
+        return {by_digest[digest] for digest in session.scalars(valid)}
 
 
 def _digest(secret: str) -> str:

@@ -11,6 +11,7 @@ from vlmfarm_core.redaction import redact
 from vlmfarm_core.registries import PublishedModel
 from vlmfarm_storage.clock import now
 from vlmfarm_storage.layout import bundle_prefix, progress_prefix
+from vlmfarm_storage.messages import Task, TaskMessage, send_on_commit
 from vlmfarm_storage.records import counters, deliveries, models, sweeps
 from vlmfarm_storage.tables import AttemptRow, EventRow, JobRow, ResultRow
 
@@ -34,14 +35,22 @@ def add_event(session: Session, job: JobRow, kind: EventKind, message: str = "")
 def requeue(session: Session, job: JobRow, outcome: str, message: str, delay: float = 0) -> None:
     _close_attempt(session, job, outcome)
     job.status, job.stage, job.progress, job.message, job.worker = "queued", None, 0, "", None
-    job.due_at = now(delay)
+    job.due_at, job.lease_ends_at = now(delay), None
     add_event(session, job, "requeued", message)
+    send_on_commit(session, TaskMessage(Task.SIZE, job.id, delay))
 
 
 def succeed(session: Session, job: JobRow, result: ResultRow) -> None:
     job.result_id, job.stage, job.progress = result.id, "publish", 1
     _close_attempt(session, job, "succeeded", keep_files=result.prefix == bundle_prefix(job.id, job.attempt))
-    _end(session, job, "succeeded", result.uri, models.add_to_feed(session, job, result))
+    job.held = bool(job.spec.get("hold"))
+    _end(session, job, "succeeded", result.uri, None if job.held else models.add_to_feed(session, job, result))
+
+
+def release(session: Session, job: JobRow, message: str) -> None:
+    job.held = False
+    add_event(session, job, "notice", message)
+    deliveries.enqueue(session, job, models.add_to_feed(session, job, session.get_one(ResultRow, job.result_id)))
 
 
 def fail(session: Session, job: JobRow, code: ErrorCode, message: str) -> None:
@@ -59,7 +68,7 @@ def cancel(session: Session, job: JobRow, message: str) -> None:
 
 def revoke_lease(session: Session, job: JobRow) -> None:
     """The worker goes on writing until its next heartbeat, so its files are swept once more after that."""
-    if job.lease_ends_at:
+    if job.status == "running" and job.lease_ends_at:
         sweeps.schedule_leftovers(session, job.id, job.attempt, job.lease_ends_at)
 
 

@@ -1,6 +1,6 @@
 """Jobs, their events, logs and results, as the API shows them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import get_args
 
 from sqlalchemy import func, select
@@ -11,9 +11,9 @@ from vlmfarm_core.jobs import Job, JobEvent, JobResult, Page, QueueSummary, Stat
 from vlmfarm_core.manifest import Manifest, StageTimings
 from vlmfarm_storage.clock import now
 from vlmfarm_storage.database import Database
-from vlmfarm_storage.records import deliveries
+from vlmfarm_storage.records import deliveries, teams
 from vlmfarm_storage.records.workers import live_rooms, why_none_fits
-from vlmfarm_storage.tables import EventRow, JobRow, LogRow, ResultRow
+from vlmfarm_storage.tables import EventRow, JobRow, LogRow, ResultRow, TeamRow
 
 _COLUMNS_SHOWN = [name for name in Job.model_fields if name in JobRow.__table__.columns]
 _LOG_CHUNKS_AT_ONCE = 10_000
@@ -28,6 +28,8 @@ def find_job(session: Session, job_id: str, lock: bool = False) -> JobRow:
 def describe(session: Session, job: JobRow) -> Job:
     result = session.get(ResultRow, job.result_id) if job.result_id else None
     shown = _job(job, result, live_rooms(session) if job.status == "queued" else [], with_manifest=True)
+    if job.status == "queued" and not shown.waiting:
+        shown.waiting = teams.why_no_room_in_store(session, session.get_one(TeamRow, job.team))
     shown.deliveries = deliveries.of_job(session, job.id)
     return shown
 
@@ -50,14 +52,26 @@ def list_jobs(database: Database, after: str | None, limit: int, **filters: str 
     return Page[Job](items=jobs, next=jobs[-1].id if len(rows) > limit else None)
 
 
-def list_events(database: Database, job_id: str, after: int, limit: int) -> tuple[Page[JobEvent], Status]:
-    """Also gives the status from just before: if that is an end, no event is still to come."""
+def list_events(database: Database, job_id: str, after: int, limit: int) -> Page[JobEvent]:
     with database.read() as session:
-        status = find_job(session, job_id).status
-        later = select(EventRow).where(EventRow.job_id == job_id, EventRow.id > after)
-        rows = session.scalars(later.order_by(EventRow.id).limit(limit + 1)).all()
-    events = [JobEvent.model_validate(row, from_attributes=True) for row in rows[:limit]]
-    return Page[JobEvent](items=events, next=str(events[-1].id) if len(rows) > limit else None), status
+        find_job(session, job_id)
+    events = events_after(database, job_id, after, limit + 1)
+    return Page[JobEvent](items=events[:limit], next=str(events[limit - 1].id) if len(events) > limit else None)
+
+
+def events_after(database: Database, job_id: str, after: int, limit: int) -> list[JobEvent]:
+    """Events have no team, so find the job first."""
+    later = select(EventRow).where(EventRow.job_id == job_id, EventRow.id > after).order_by(EventRow.id)
+    with database.read() as session:
+        return [JobEvent.model_validate(row, from_attributes=True) for row in session.scalars(later.limit(limit))]
+
+
+def latest_events(database: Database, job_ids: Collection[str]) -> dict[str, tuple[Status, int]]:
+    """Each job's status, and the id of its last event."""
+    last = select(func.max(EventRow.id)).where(EventRow.job_id == JobRow.id).scalar_subquery()
+    with database.read() as session:
+        rows = session.execute(select(JobRow.id, JobRow.status, last).where(JobRow.id.in_(job_ids)))
+        return {job_id: (status, event_id or 0) for job_id, status, event_id in rows}
 
 
 def read_log(database: Database, job_id: str, after: int) -> tuple[str, int]:
@@ -77,9 +91,10 @@ def get_result(database: Database, job_id: str) -> ResultRow:
     raise VlmfarmError(ErrorCode.CONFLICT, f"The job has no bundle: its status is {job.status}.")
 
 
-def latest_result(database: Database, fingerprint: str) -> ResultRow | None:
+def latest_result(database: Database, fingerprint: str, team: str) -> ResultRow | None:
+    """Teams share no result, since it tells of the job that made it."""
     with database.read() as session:
-        alike = select(ResultRow).filter_by(fingerprint=fingerprint)
+        alike = select(ResultRow).filter_by(fingerprint=fingerprint, team=team)
         return session.scalar(alike.order_by(ResultRow.created_at.desc()).limit(1))
 
 

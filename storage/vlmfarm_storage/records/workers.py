@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import delete, or_, select
+from sqlalchemy import delete, func, or_, select
 from sqlalchemy.orm import Session
 
 from vlmfarm_core.jobs import Worker
@@ -34,6 +34,17 @@ def list_workers(database: Database) -> list[Worker]:
             if worker_id in workers:
                 workers[worker_id].jobs.append(job_id)
     return list(workers.values())
+
+
+def with_room_for(database: Database, job_id: str) -> Sequence[str]:
+    """The live workers that have a free slot and are large enough, if the job is ready to run."""
+    running = select(func.count()).where(JobRow.status == "running", JobRow.worker == WorkerRow.id).scalar_subquery()
+    with database.read() as session:
+        ready = select(JobRow.memory, JobRow.disk).filter_by(id=job_id, status="queued").where(JobRow.memory >= 0)
+        if (needs := session.execute(ready).first()) is None:
+            return []
+        fitting = select(WorkerRow.id).where(WorkerRow.memory >= needs.memory, WorkerRow.disk >= needs.disk)
+        return session.scalars(fitting.where(WorkerRow.lease_ends_at > now(), WorkerRow.slots > running)).all()
 
 
 def live_rooms(session: Session) -> Sequence[tuple[int, int]]:

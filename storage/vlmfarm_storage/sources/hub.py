@@ -10,7 +10,6 @@ from typing import Literal
 
 import httpx
 from huggingface_hub import HfApi, constants, errors, get_session, hf_hub_url, snapshot_download, try_to_load_from_cache
-from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -19,6 +18,7 @@ from vlmfarm_core.files import file_sha256
 from vlmfarm_storage.sources.base import RemoteSource, SourceFile, local_file
 
 _TIMEOUT_SECONDS = 20
+_RATE_LIMIT_SECONDS = 300
 _SHA256_LENGTH = 64
 
 
@@ -51,10 +51,16 @@ class HubSource(RemoteSource):
                 if path.is_file():
                     yield local_file(path.relative_to(self._snapshot).as_posix(), path.stat())
             return
+        # The client's own `list_repo_tree` has no time-out.
+        url: str | None = f"{self._api.endpoint}/api/{self._kind}s/{self.name}/tree/{self.commit}?recursive=true"
         with self._errors():
-            for item in self._api.list_repo_tree(self.name, recursive=True, revision=self.commit, repo_type=self._kind):
-                if isinstance(item, RepoFile):
-                    yield SourceFile(item.path, item.size, item.lfs.sha256 if item.lfs else item.blob_id)
+            while url:
+                page = get_session().get(url, headers=build_hf_headers(), timeout=_TIMEOUT_SECONDS)
+                hf_raise_for_status(page)
+                for item in page.json():
+                    if item["type"] == "file":
+                        yield SourceFile(item["path"], item["size"], (item.get("lfs") or item)["oid"])
+                url = page.links.get("next", {}).get("url")
 
     def local_path(self, path: str) -> Path | None:
         return (self._snapshot / path).resolve() if self._snapshot else None
@@ -108,16 +114,17 @@ class HubSource(RemoteSource):
                 raise VlmfarmError(not_found, message) from error
             # The client reports a refused download as a file that its cache lacks.
             reason = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
-            if isinstance(reason, errors.HfHubHTTPError) and reason.response.status_code in (400, 401, 403, 404):
+            status = reason.response.status_code if isinstance(reason, errors.HfHubHTTPError) else None
+            if status in (400, 401, 403, 404):
                 message = (
                     f"The {self._kind} {self.name} was not found on the hub at revision {self._revision!r} "
-                    f"(HTTP {reason.response.status_code}). Check the name; if it is private or gated, set HF_TOKEN."
+                    f"(HTTP {status}). Check the name; if it is private or gated, set HF_TOKEN."
                 )
                 raise VlmfarmError(not_found, message) from error
             cause = str(reason or error).strip().partition("\n")[0] or type(error).__name__
-            raise VlmfarmError(
-                ErrorCode.STORAGE_UNAVAILABLE, f"Cannot get {self.name} from the hub: {cause}"
-            ) from error
+            message = f"Cannot get {self.name} from the hub: {cause}"
+            pause = _RATE_LIMIT_SECONDS if status == httpx.codes.TOO_MANY_REQUESTS else 0
+            raise VlmfarmError(ErrorCode.STORAGE_UNAVAILABLE, message, pause) from error
 
 
 def _has_hash(file: Path, expected: str) -> bool:

@@ -7,10 +7,18 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_core.spec import TEAM_FOLDER
 
 Roots = Sequence[str] | None
 """Folders and s3:// prefixes, less those that start with `!`. None allows whatever the process can read."""
 _EXCEPT = "!"
+
+
+def roots_of_team(roots: Sequence[str], team: str) -> list[str]:
+    """Without a team, a root that ends in the team's folder stands for the folders of all teams."""
+    shared = [root.rstrip("/").removesuffix(TEAM_FOLDER) for root in roots if TEAM_FOLDER in root]
+    plain = [root for root in roots if TEAM_FOLDER not in root]
+    return [*plain, *(root + team for root in shared)]
 
 
 def except_for(roots: Sequence[str], places: Iterable[str]) -> list[str]:

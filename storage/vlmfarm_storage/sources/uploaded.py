@@ -17,7 +17,6 @@ def listing_key(upload: str) -> str:
 
 
 def part_key(sha256: str) -> str:
-    """In a folder of its own, since a store deletes by folder."""
     return f"checkpoints/parts/{sha256}/bytes"
 
 
@@ -54,7 +53,7 @@ class UploadedSource(RemoteSource):
                 except FileNotFoundError:
                     raise self._damaged(path) from None
                 if digest.hexdigest() != part:  # Once it is gone, the next upload sends it again.
-                    self._store.delete_prefix(part_key(part).rpartition("/")[0])
+                    self._store.delete(part_key(part))
                     raise self._damaged(path)
 
     def read_start(self, path: str, size: int) -> bytes:

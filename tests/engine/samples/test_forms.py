@@ -272,3 +272,11 @@ def test_an_archive_that_is_replaced_after_it_was_hashed_is_not_unpacked(tmp_pat
 
     file.write_bytes(original)
     assert inputs.select(tmp_path, file).calibration[0].pictures[0].open().tobytes() == inputs.noise(1).tobytes()
+
+
+def test_a_table_whose_name_is_not_utf8_is_read_and_can_be_named(tmp_path):
+    table = os.fsdecode(b"r\xe9sum\xe9.csv")
+    folder = write_files(tmp_path / "set", {"a.png": encoded(noise(1)), table: "image,question\na.png,Why?\n"})
+    assert [sample.place for sample in select(tmp_path, folder).calibration] == ["r?sum?.csv, row 2"]
+    (folder / "a.png").unlink()
+    assert refusal(select, tmp_path, folder).message.startswith("r?sum?.csv, row 2: the picture 'a.png' is missing")

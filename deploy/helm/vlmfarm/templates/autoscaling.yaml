@@ -19,8 +19,16 @@ spec:
     - type: postgresql
       metadata:
         connectionFromEnv: VLMFARM_DATABASE_URL
-        # Running jobs count too, or an empty queue would scale busy workers away.
+        {{- if .spareBusyWorkers }}
+        # Kubernetes may remove any pod, so while a job runs, the count is at least what keeps every live worker.
+        query: >-
+          SELECT greatest(count(*), CASE WHEN bool_or(status = 'running')
+          THEN {{ .jobsPerWorker }} * (SELECT count(*) FROM workers WHERE lease_ends_at > now()) END)
+          FROM jobs WHERE status IN ('queued', 'running')
+        {{- else }}
+        # Running jobs count too, or an empty queue would scale every worker away.
         query: SELECT count(*) FROM jobs WHERE status IN ('queued', 'running')
+        {{- end }}
         targetQueryValue: {{ .jobsPerWorker | quote }}
 {{- end }}
 {{- end }}

@@ -25,6 +25,11 @@ spec:
           {{- include "vlmfarm.container" (list . "worker") | nindent 10 }}
             - name: VLMFARM_CACHE_LIMIT
               value: {{ .Values.worker.cacheLimit | quote }}
+            {{- with .Values.worker.scratchSize }}
+            # The volume shows the whole node's free space, and the pod is evicted when it uses more than its limit.
+            - name: VLMFARM_WORKER_DISK
+              value: {{ regexReplaceAll "([KMGT]i?)$" (toString .) "${1}B" | quote }}
+            {{- end }}
             - name: VLMFARM_WORKER_MEMORY
               valueFrom:
                 resourceFieldRef: {resource: limits.memory}

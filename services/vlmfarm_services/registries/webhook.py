@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 import httpx
 import standardwebhooks
 
+from vlmfarm_services.registries.target import TIMEOUT_SECONDS, DeliveryError
 from vlmfarm_storage.records.deliveries import Claim
-from vlmfarm_workers.registries.target import TIMEOUT_SECONDS, DeliveryError
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 import httpx
 
 from vlmfarm_core.settings import Settings
-from vlmfarm_workers.registries.target import TIMEOUT_SECONDS, DeliveryError
+from vlmfarm_services.registries.target import TIMEOUT_SECONDS, DeliveryError
 
 # A request that got no answer may still be at work in the server.
 _SECONDS_AFTER_SILENCE = 60
@@ -38,6 +38,8 @@ class MlflowApi:
         except (ValueError, TypeError):
             unsure = method != "GET" and answer.status_code == httpx.codes.GATEWAY_TIMEOUT
             message = f"MLflow answered HTTP {answer.status_code}, without JSON"
+            if answer.status_code == httpx.codes.FORBIDDEN:
+                message += ". Is the host of VLMFARM_MLFLOW_URL among the server's --allowed-hosts?"
             raise DeliveryError(message, wait_seconds=_SECONDS_AFTER_SILENCE * unsure) from None
         if not answer.is_success:
             raise MlflowError(content.get("error_code", f"HTTP {answer.status_code}"), content.get("message", ""))

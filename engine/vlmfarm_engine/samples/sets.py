@@ -1,6 +1,5 @@
 """Opens a user's sample set, wherever it is, and gives its samples in order."""
 
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +13,7 @@ from vlmfarm_core.spec import MAX_ARCHIVE_BYTES
 from vlmfarm_engine.samples.folder import SampleFolder
 from vlmfarm_engine.samples.layout import find_tables
 from vlmfarm_engine.samples.sample import Sample
-from vlmfarm_engine.samples.spread import SMALL_SET, SpreadRows
+from vlmfarm_engine.samples.spread import SpreadRows
 from vlmfarm_engine.samples.tables import TABLE_SUFFIXES
 from vlmfarm_engine.system.cache import Cache
 from vlmfarm_engine.system.pinned_files import PinnedFiles, local_copy
@@ -74,15 +73,6 @@ def read_source(
     if spread and tables and is_whole_folder and not folder.names_pictures and folder.has_picture_files():
         notices.append("No row of the table names a picture, so the set's pictures were not used.")
     return SampleSet(chain([first], samples), spread.count if spread else None)
-
-
-def check_upload(name: str, archive: Path, scratch: Path) -> int:
-    """Reads an archive as a default job would, and returns its number of rows. Raises what that job would."""
-    with TemporaryDirectory(dir=scratch) as folder, Cache(Path(folder, "cache"), MAX_ARCHIVE_BYTES) as cache:
-        unpack_archive(archive, files := Path(folder, "files"))
-        read = read_source(name, FolderSource(files), None, [], SMALL_SET, cache, Path(folder), [])
-        deque(read.samples, maxlen=0)
-        return read.rows or 0
 
 
 def _open(name: str, request: EngineRequest, cache: Cache) -> tuple[FileSource, list[str] | None]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_core.errors import ErrorCode, VlmfarmError, encodable
 
 Role = Literal["system", "user", "assistant"]
 
@@ -51,7 +51,7 @@ def make_row(place: str, pairs: Iterable[tuple[str, Any]]) -> Row:
         if name in cells and is_known(name):
             raise refusal(place, f"the table is ambiguous, because it has the column {name} twice")
         cells[name] = value
-    return Row(place, cells)
+    return Row(encodable(place), cells)
 
 
 def is_blank(value: Any) -> bool:

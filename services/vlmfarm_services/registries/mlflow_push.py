@@ -7,11 +7,12 @@ from typing import Any
 
 from vlmfarm_core.registries import Announcement, PublishedModel
 from vlmfarm_core.settings import Settings
+from vlmfarm_services.registries.mlflow_api import MlflowApi, MlflowError
+from vlmfarm_services.registries.target import DeliveryError
 from vlmfarm_storage.records.deliveries import Claim
-from vlmfarm_workers.registries.mlflow_api import MlflowApi, MlflowError
-from vlmfarm_workers.registries.target import DeliveryError
 
 RESULT_TAG = "vlmfarm.result"
+_TEAM_TAG = "vlmfarm.team"
 _TIME_TAG = "vlmfarm.published_at"
 
 
@@ -27,7 +28,7 @@ class MlflowRegistry:
         assert model is not None
         name = re.sub(r"[/:]", "-", model.name)  # a models:/ address could not hold these
         if not (versions := self._versions(name, model)):
-            self._create_model(name)
+            self._create_model(name, model.team)
             if not still_claimed():
                 raise DeliveryError("Another process has taken the delivery over.")
             made = self._api.call("POST", "model-versions/create", name=name, source=_source(model), tags=_tags(model))
@@ -45,12 +46,18 @@ class MlflowRegistry:
         found = self._api.call("GET", "model-versions/search", filter=query).get("model_versions", [])
         return sorted(int(version["version"]) for version in found if version["name"] == name)
 
-    def _create_model(self, name: str) -> None:
+    def _create_model(self, name: str, team: str | None) -> None:
+        """One that exists must be the team's own: anyone's model may happen to be named like a team's."""
         try:
-            self._api.call("POST", "registered-models/create", name=name)
+            tags = [{"key": _TEAM_TAG, "value": team}] if team else []
+            self._api.call("POST", "registered-models/create", name=name, tags=tags)
         except MlflowError as error:
             if error.code != "RESOURCE_ALREADY_EXISTS":
                 raise
+            tags = self._api.call("GET", "registered-models/get", name=name)["registered_model"].get("tags", [])
+            if next((tag["value"] for tag in tags if tag["key"] == _TEAM_TAG), None) != team:
+                message = f"MLflow's model {name} is not of this job's team, by its tag {_TEAM_TAG}."
+                raise DeliveryError(message, final=True) from None
 
     def _names_later_model(self, name: str, alias: str, model: PublishedModel) -> bool:
         """So that a replay never moves the alias back."""
@@ -72,6 +79,7 @@ def _tags(model: PublishedModel) -> list[dict[str, str]]:
     tags: dict[str, Any] = {
         RESULT_TAG: model.result_id,
         _TIME_TAG: model.published_at.isoformat(),
+        _TEAM_TAG: model.team,
         "vlmfarm.job": lineage.job_id,
         "vlmfarm.version": model.version,
         "vlmfarm.uri": model.uri,

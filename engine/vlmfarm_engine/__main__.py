@@ -21,7 +21,7 @@ def main() -> int:
     try:
         run(EngineRequest.model_validate_json(Path(sys.argv[1]).read_bytes()), emit)
     except VlmfarmError as error:
-        emit(Failure(code=error.code, message=error.message))
+        emit(Failure(code=error.code, message=error.message, wait_seconds=error.wait_seconds))
         return 1
     return 0
 

@@ -24,7 +24,7 @@ def run(request: EngineRequest, listener: Listener) -> Manifest:
     """Writes `request.out_dir` if every check passes, and raises `VlmfarmError` if not."""
     tracker = ProgressTracker(listener)
     check_out_dir(request.out_dir)
-    with resource_errors(), Cache(request.cache_dir, request.cache_limit) as cache:
+    with resource_errors(), Cache(request.cache_dir, request.cache_limit, request.job_id) as cache:
         tracker.enter("fetch", "Finding the model and the samples")
         model = resolve_model(request, cache)
         check_supported(read_model_config(model.configs()))

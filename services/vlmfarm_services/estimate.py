@@ -9,11 +9,11 @@ from vlmfarm_core.spec import CompressionSpec
 from vlmfarm_engine.pipeline.cost_model import CostModel, correction_factors
 from vlmfarm_engine.pipeline.model_sizes import ModelSizes
 from vlmfarm_engine.system.hardware import Cpu
+from vlmfarm_services.services import Services
 from vlmfarm_storage.database import Database
 from vlmfarm_storage.layout import UPLOADS
 from vlmfarm_storage.records import views, workers
 from vlmfarm_storage.sources import ModelSummary, check_source, summarize_model
-from vlmfarm_workers.services import Services
 
 _CPU_WITHOUT_WORKERS = Cpu(cores=2, has_bf16=False)
 _RECENT_RESULTS = 20

@@ -2,6 +2,7 @@
 
 slots/<kind>/<hash>/files/   what the caller sees
 slots/<kind>/<hash>/record   their size and checksum. Written last, it marks a finished entry; its time is the last use
+slots/<kind>/<hash>/users/   an empty file for each farm job that has used the entry, and one for all other runs
 holders/<id>/                the slots that one open Cache uses, and a lock that ends with its process
 usage                        at least the bytes in use, so that nothing is scanned while there is room
 """
@@ -12,7 +13,7 @@ import os
 import shutil
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
@@ -23,6 +24,8 @@ from xxhash import xxh3_128
 from vlmfarm_core.files import is_locked
 
 _RECORD = "record"
+_USERS = "users"
+_NO_JOB = "local"
 # Eviction goes a little below the limit, so that a full cache is not scanned for every new entry.
 _SLACK = 0.1
 
@@ -40,7 +43,8 @@ def checksum(path: Path) -> str:
 class Cache:
     """Whatever it returns has just been checked, and stays in place until it is closed, even past the limit."""
 
-    def __init__(self, dir: Path, limit: int) -> None:
+    def __init__(self, dir: Path, limit: int, job_id: str | None = None) -> None:
+        self._user = job_id or _NO_JOB
         self.dir = dir.absolute()
         self.limit = limit
         self._holder = self.dir / "holders" / uuid.uuid4().hex
@@ -67,7 +71,7 @@ class Cache:
             self._count(0)
 
     def find(self, kind: str, key: str) -> Path | None:
-        return _finished(self._hold(kind, key))
+        return self._use(self._hold(kind, key))
 
     def entry(self, kind: str, key: str, build: Callable[[Path], None]) -> Path:
         """The folder that `build` filled, earlier or else now. Others who ask for it meanwhile wait.
@@ -75,9 +79,9 @@ class Cache:
         Do not write to it: an entry that has changed in any way is built again.
         """
         slot = self._hold(kind, key)
-        if found := _finished(slot):
+        if found := self._use(slot):
             return found
-        slot.mkdir(parents=True, exist_ok=True)
+        self._mark(slot)
         with FileLock(slot / "lock"):
             if found := _finished(slot):
                 return found
@@ -85,6 +89,33 @@ class Cache:
         with self._exclusive():
             self._count(size)
         return slot / "files"
+
+    def keep_only(self, kept_jobs: Callable[[Collection[str]], set[str]]) -> bool:
+        """Removes the entries that no remaining job has used. False if a running engine still holds one of them."""
+        slots = list(self.dir.glob("slots/*/*"))
+        job_ids = {user for slot in slots for user in _users(slot)} - {_NO_JOB}
+        gone = job_ids - kept_jobs(job_ids)
+        with self._exclusive():
+            held = self._held_by_anyone()
+            unwanted = {slot for slot in slots if _users(slot) <= gone}
+            for slot in unwanted - held:
+                _remove(slot)
+            self._evict()
+        return held.isdisjoint(unwanted)
+
+    def _use(self, slot: Path) -> Path | None:
+        if found := _finished(slot):
+            self._mark(slot)
+        return found
+
+    def _mark(self, slot: Path) -> None:
+        (slot / _USERS).mkdir(parents=True, exist_ok=True)
+        (slot / _USERS / self._user).touch()
+
+    def _held_by_anyone(self) -> set[Path]:
+        self._forget_dead_holders()
+        names = (name for file in self.dir.glob("holders/*/held") for name in file.read_text().splitlines())
+        return {self.dir / "slots" / name for name in names}
 
     def _hold(self, kind: str, key: str) -> Path:
         name = f"{kind}/{content_key(key)[:32]}"
@@ -121,11 +152,8 @@ class Cache:
 
     def _evict(self) -> None:
         """Removes unfinished builds that nobody holds, then the entries that were used longest ago."""
-        self._forget_dead_holders()
-        slots = self.dir / "slots"
-        held = {slots / name for file in self.dir.glob("holders/*/held") for name in file.read_text().splitlines()}
-        usage, unused = 0, []
-        for slot in slots.glob("*/*"):
+        held, usage, unused = self._held_by_anyone(), 0, []
+        for slot in self.dir.glob("slots/*/*"):
             if (record := _record(slot)) is None:
                 if slot not in held:
                     shutil.rmtree(slot, ignore_errors=True)
@@ -138,11 +166,19 @@ class Cache:
         for _, size, slot in sorted(unused):
             if usage <= goal:
                 break
-            (slot / _RECORD).unlink()
-            shutil.rmtree(slot, ignore_errors=True)
+            _remove(slot)
             usage -= size
         self._evict_above = self.limit if usage <= self.limit else int(usage * (1 + _SLACK))
         (self.dir / "usage").write_text(str(usage))
+
+
+def _users(slot: Path) -> set[str]:
+    return {file.name for file in slot.glob(f"{_USERS}/*")}
+
+
+def _remove(slot: Path) -> None:
+    (slot / _RECORD).unlink(missing_ok=True)  # First, so that a half-removed entry is not taken as finished.
+    shutil.rmtree(slot, ignore_errors=True)
 
 
 def _fill(slot: Path, build: Callable[[Path], None]) -> int:

@@ -10,9 +10,9 @@ from pydantic import BaseModel, Field, ValidationError
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.settings import Settings
 from vlmfarm_core.spec import JobSpec
-from vlmfarm_workers.registries.mlflow_api import MlflowApi
-from vlmfarm_workers.registries.mlflow_push import RESULT_TAG
-from vlmfarm_workers.registries.target import DeliveryError
+from vlmfarm_services.registries.mlflow_api import MlflowApi
+from vlmfarm_services.registries.mlflow_push import RESULT_TAG
+from vlmfarm_services.registries.target import DeliveryError
 
 
 class ModelVersion(BaseModel):
@@ -27,8 +27,8 @@ class ModelVersion(BaseModel):
         return f"models:/{self.name}/{self.version}"
 
 
-def job_for(version: ModelVersion, settings: Settings, bundles_uri: str) -> JobSpec | None:
-    """By the first rule that matches. None if none does, or if the version is a result of ours."""
+def job_for(version: ModelVersion, settings: Settings, bundles_uri: str) -> tuple[JobSpec, str] | None:
+    """With its team, by the first rule that matches. None if none does, or if the version is a result of ours."""
     rule = next((rule for rule in settings.mlflow_rules if rule.matches(version.name)), None)
     if rule is None or RESULT_TAG in version.tags:
         return None
@@ -36,11 +36,12 @@ def job_for(version: ModelVersion, settings: Settings, bundles_uri: str) -> JobS
     if source.startswith(_without_scheme(bundles_uri)):  # someone has registered a bundle by hand
         return None
     try:
-        return rule.spec(version.address, name=version.name, version=version.version, source=source.rstrip("/"))
+        spec = rule.spec(version.address, name=version.name, version=version.version, source=source.rstrip("/"))
     except ValidationError as error:
         fault = error.errors()[0]
         message = f"{version.address} makes no valid job: {'.'.join(map(str, fault['loc']))}: {fault['msg']}"
         raise VlmfarmError(ErrorCode.INVALID_REQUEST, message) from error
+    return spec, rule.team or ""
 
 
 def idempotency_key(version: ModelVersion, event_time: str, settings: Settings) -> str:

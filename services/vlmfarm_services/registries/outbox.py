@@ -5,18 +5,16 @@ import threading
 from functools import partial
 
 from vlmfarm_core.registry_settings import MLFLOW
-from vlmfarm_storage.records import deliveries
+from vlmfarm_services.chores import OneAtATime, repeat
+from vlmfarm_services.registries.mlflow_push import MlflowRegistry
+from vlmfarm_services.registries.target import DeliveryError, Target
+from vlmfarm_services.registries.webhook import Webhook
+from vlmfarm_services.services import Services
+from vlmfarm_storage.records import deliveries, leases
 from vlmfarm_storage.records.deliveries import Claim
 from vlmfarm_storage.records.transitions import storable
-from vlmfarm_workers.chores import repeat
-from vlmfarm_workers.registries.mlflow_push import MlflowRegistry
-from vlmfarm_workers.registries.target import DeliveryError, Target
-from vlmfarm_workers.registries.webhook import Webhook
-from vlmfarm_workers.services import Services
 
 log = logging.getLogger(__name__)
-_LOOK_SECONDS = 1
-_LONGEST_BACK_OFF = 600
 _LONGEST_DETAIL = 1000
 
 
@@ -26,13 +24,14 @@ class OutboxSender:
         self._targets: dict[str, Target] = {name: Webhook(*hook) for name, hook in self._settings.webhooks.items()}
         if self._settings.mlflow_url:
             self._targets[MLFLOW] = MlflowRegistry(self._settings)
+        self._senders = {name: OneAtATime(partial(self._deliver_due, name)) for name in self._targets}
 
-    def start(self, stop: threading.Event) -> None:
-        """Each target has a thread, so that one which is down holds up no other."""
-        for name in self._targets:
-            repeat(partial(self.deliver_due, name), _LOOK_SECONDS, stop)
+    def deliver(self, target: str) -> None:
+        """Sends what is due. A target that is down holds up no other, and one that this process lacks is left alone."""
+        if sender := self._senders.get(target):
+            sender()
 
-    def deliver_due(self, name: str) -> None:
+    def _deliver_due(self, name: str) -> None:
         while claim := deliveries.claim(self._database, name, self._settings.lease_seconds):
             self._try(name, claim)
 
@@ -51,8 +50,7 @@ class OutboxSender:
             done.set()
 
     def _postpone(self, claim: Claim, error: DeliveryError) -> None:
-        back_off = self._settings.retry_seconds * 2 ** min(claim.attempt - 1, 20)
-        delay = min(max(back_off, error.wait_seconds), _LONGEST_BACK_OFF)
+        delay = leases.back_off(self._settings, claim.attempt, error.wait_seconds)
         given_up = error.final or claim.attempt >= self._settings.max_delivery_attempts
         detail = storable(str(error))[:_LONGEST_DETAIL]
         deliveries.settle(self._database, claim, "failed" if given_up else "pending", detail, delay)
