@@ -5,9 +5,10 @@ import uuid
 
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import checkpoint
+from tests.support.checkpoints import checkpoint, float_export
 from tests.support.inputs import engine_request
 from vlmfarm_engine.pipeline.run import run as run_engine
+from vlmfarm_engine.stages.export import float_export as exporting
 
 
 def run_job(folder, model, *, listener=lambda event: None, quality=None, progress_url=None, **quantization):
@@ -16,6 +17,17 @@ def run_job(folder, model, *, listener=lambda event: None, quality=None, progres
     request = engine_request(folder, spec, progress_url=progress_url)
     request.out_dir = folder / f"bundle-{uuid.uuid4().hex[:8]}"
     return request.out_dir, run_engine(request, listener)
+
+
+def reuse_traced_graphs(monkeypatch, name):
+    """Jobs then get the graphs of `float_export(name)`, since tracing takes much of a small job's time."""
+    exported = float_export(name)
+
+    def copy_graphs(_, out_dir):
+        for path in [exported / "config.json", *exported.glob("openvino_*_model.*")]:
+            shutil.copyfile(path, out_dir / path.name)
+
+    monkeypatch.setattr(exporting, "_trace_graphs", copy_graphs)
 
 
 def changed_checkpoint(name, folder, change):

@@ -4,6 +4,7 @@ import base64
 import csv
 import io
 import json
+import os
 import re
 import unicodedata
 

@@ -10,6 +10,7 @@ import torch
 from tests.support.bundles import rounded_bundle
 from tests.support.checkpoints import NAMES, checkpoint, float_export
 from tests.support.inputs import engine_request
+from tests.support.jobs import reuse_traced_graphs
 from tests.support.oracles import Blotches, float32_model, stock_model
 from vlmfarm_engine.models.families.base.family import open_family
 from vlmfarm_engine.models.float_model.batch import pack_sequences
@@ -70,7 +71,9 @@ class StandIn:
     @functools.cached_property
     def manifest(self):
         spec = {"model": str(self.family.folder), "quantization": {"num_samples": 8}}
-        return run(engine_request(self.folder, spec), lambda event: None)
+        with pytest.MonkeyPatch.context() as patch:
+            reuse_traced_graphs(patch, self.name)
+            return run(engine_request(self.folder, spec), lambda event: None)
 
     @functools.cached_property
     def bundle(self):

@@ -5,6 +5,7 @@ import pytest
 
 from tests.support.checkpoints import build, checkpoint, float_export
 from tests.support.inputs import engine_request, refusal
+from tests.support.jobs import reuse_traced_graphs
 from tests.support.oracles import Blotches
 from vlmfarm_core.errors import ErrorCode
 from vlmfarm_core.spec import Quantization
@@ -160,7 +161,8 @@ def test_awq_is_recorded_only_where_it_ran(export, prompts):
     ],
     ids=str,
 )
-def test_a_recipe_passes_every_check_of_a_job(tmp_path, flags, precision):
+def test_a_recipe_passes_every_check_of_a_job(tmp_path, monkeypatch, flags, precision):
+    reuse_traced_graphs(monkeypatch, "llava")
     manifest = run(engine_request(tmp_path, {"model": str(checkpoint("llava")), "quantization": flags}), lambda _: None)
 
     assert (manifest.recipe.method, manifest.layers[0].precision, manifest.repairs) == ("nncf", precision, [])

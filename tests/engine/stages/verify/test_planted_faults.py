@@ -13,7 +13,8 @@ import pytest
 from openvino import opset13 as ops
 
 from tests.support.bundles import change_paged_positions, favour_token, multiply_scales, spell_out_attention
-from tests.support.checkpoints import checkpoint, float_export
+from tests.support.checkpoints import checkpoint
+from tests.support.jobs import reuse_traced_graphs
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.request import EngineRequest
 from vlmfarm_core.spec import CompressionSpec
@@ -36,10 +37,8 @@ class Jobs:
     patch: pytest.MonkeyPatch
 
     def run(self, family="llava"):
-        # Tracing takes most of a small job's time, and is not what these tests are about.
-        model, exported = checkpoint(family), float_export(family)
-        self.patch.setattr(exporting, "_trace_graphs", lambda _, out_dir: copy_graphs(exported, out_dir))
-        spec = CompressionSpec(model=str(model), quantization={"num_samples": 2, "method": "fast"})
+        reuse_traced_graphs(self.patch, family)
+        spec = CompressionSpec(model=str(checkpoint(family)), quantization={"num_samples": 2, "method": "fast"})
         places = {name: self.folder / name for name in ("out_dir", "scratch_dir", "cache_dir")}
         return run_engine(EngineRequest(spec=spec, cache_limit=10**9, **places), lambda event: None)
 
@@ -61,11 +60,6 @@ class Jobs:
             fault(arguments[-1])
 
         self.patch.setattr(module, name, planted)
-
-
-def copy_graphs(exported, out_dir):
-    for path in [exported / "config.json", *exported.glob("openvino_*_model.*")]:
-        shutil.copyfile(path, out_dir / path.name)
 
 
 def is_fragile(graph):
