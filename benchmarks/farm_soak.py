@@ -14,7 +14,7 @@ import threading
 import time
 import uuid
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from random import Random
 
@@ -161,13 +161,11 @@ def run_plan(farm, clients, plan, random):
         injected = []
         for number, fault in enumerate(plan):
             if number % 10 == 0:
+                wait([future for kind, future in injected[-20:-10] if kind == "none"])
                 wait_until(lambda: unfinished(farm) < BACKLOG, "the backlog to shrink", timeout=600, interval=0.2)
             if number % 500 == 0:
                 print(f"{time.strftime('%X')} {number} jobs sent", file=sys.stderr, flush=True)
-            if fault == "none":
-                clients.run(fault, Random(random.random()))
-            else:
-                injected.append((fault, pool.submit(clients.run, fault, Random(random.random()))))
+            injected.append((fault, pool.submit(clients.run, fault, Random(random.random()))))
     return [f"{fault}: {future.exception()!r}" for fault, future in injected if future.exception()]
 
 

@@ -68,12 +68,13 @@ class WorkerNode:
         self._attempts: set[Attempt] = set()
         self._draining = threading.Event()
         self._asked_for: str | None = None
+        self._sizer = sizer.Sizer(services, self._draining)
         self._cache_cleaner = CacheCleaner(services)
 
     def __enter__(self) -> Self:
-        reconciler, sizing = Reconciler(self._services), sizer.Sizer(self._services, self._draining)
+        reconciler = Reconciler(self._services)
         tasks: dict[Task, Callable[..., None]] = {
-            Task.SIZE: sizing.size,
+            Task.SIZE: self._sizer.size,
             Task.COMPRESS: self._compress,
             Task.DELIVER: reconciler.outbox.deliver,
             Task.SWEEP: reconciler.sweep,
@@ -84,7 +85,7 @@ class WorkerNode:
         self._reporter = repeat(self._report, self._settings.lease_seconds / 6, self._draining)
         repeat(self._cache_cleaner.clean, self._settings.lease_seconds / 3, self._draining)
         repeat(self._forestall_oom_kill, _MEMORY_LOOK_SECONDS, self._draining)
-        reconciler.start(self._draining, [sizing.size_waiting, partial(self._ask_for_next, through_broker=False)])
+        reconciler.start(self._draining, [self._sizer.size_waiting, partial(self._ask_for_next, through_broker=False)])
         log.info("Worker %s has %d slots and %.1f GB.", self.id, self._slots.count, self._slots.memory / 1e9)
         return self
 
@@ -115,7 +116,7 @@ class WorkerNode:
                     return
                 if lease := attempts.claim(self._database, self._settings, job.id, self.id, slot.memory):
                     self._slots.start(slot)
-                    in_background(self._ask_for_next)
+                    in_background(self._offer_next)
                     self._run(lease, slot, disk)
             job = None
         self._ask_for_next(job)
@@ -128,6 +129,13 @@ class WorkerNode:
         elif job.id != self._asked_for:  # Otherwise each message that came too late would live on as a new one.
             self._asked_for = job.id
             self._services.broker.send(TaskMessage(Task.COMPRESS, job.id, worker=self.id))
+
+    def _offer_next(self) -> None:
+        """The next job may have been offered to the same workers as the one that has just started."""
+        if not self._services.broker.is_consuming:
+            self._ask_for_next()
+        elif job := waiting.next_that_fits(self._database, self._slots.memory, self._workspace.disk()):
+            self._sizer.offer(job.id)
 
     def _next_job(self) -> JobRow | None:
         if self._draining.is_set() or not self._slots.has_free:

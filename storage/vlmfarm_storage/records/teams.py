@@ -2,7 +2,7 @@
 
 import re
 
-from sqlalchemy import exists, func, select, update
+from sqlalchemy import ColumnElement, exists, func, select, update
 from sqlalchemy.orm import Session
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
@@ -67,11 +67,11 @@ def why_no_room_in_store(session: Session, team: TeamRow, more_bytes: int = 1) -
     return f"{usage} Delete jobs or uploads."
 
 
-def in_turn(session: Session) -> list[str]:
-    """The teams that have jobs queued and may start one: the fewest running jobs first, then the longest wait."""
+def in_turn(session: Session, *conditions: ColumnElement[bool]) -> list[str]:
+    """The teams that have such jobs queued and may start one: the fewest running first, then the longest wait."""
     own = JobRow.team == TeamRow.name
     running = select(func.count()).where(JobRow.status == "running", own).scalar_subquery()
-    waiting = select(TeamRow).where(exists().where(JobRow.status == "queued", own))
+    waiting = select(TeamRow).where(exists().where(JobRow.status == "queued", own, *conditions))
     teams = session.scalars(waiting.order_by(running, TeamRow.last_turn_at.nulls_first(), TeamRow.name)).all()
     return [team.name for team in teams if not why_no_room_in_store(session, team)]
 

@@ -27,7 +27,7 @@ _SOURCE_KIND = case(
 
 def next_that_fits(database: Database, memory: int, disk: int) -> JobRow | None:
     with database.read() as session:
-        for team in teams.in_turn(session):
+        for team in teams.in_turn(session, JobRow.memory <= memory):
             first = _in_order(team, JobRow.memory <= memory, JobRow.disk <= disk)
             row = session.execute(first.add_columns(JobRow.due_at > now(-_GRACE_SECONDS))).first()
             if row and not (row[1] and _has_unsized_ahead(session, row[0])):
@@ -48,7 +48,7 @@ def claim_for_sizing(
             if job_id:
                 queries = [select(JobRow).where(JobRow.id == job_id, JobRow.due_at <= now(), *wanted)]
             else:
-                queries = [_in_order(team, *wanted) for team in teams.in_turn(session)]
+                queries = [_in_order(team, *wanted) for team in teams.in_turn(session, unsized)]
             rows = (session.execute(query.with_only_columns(JobRow.id, _SOURCE_KIND)).first() for query in queries)
             if (found := next(filter(None, rows), None)) is None:
                 return None

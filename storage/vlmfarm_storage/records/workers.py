@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import delete, func, or_, select
+from sqlalchemy import delete, exists, func, or_, select
 from sqlalchemy.orm import Session
 
 from vlmfarm_core.jobs import Worker
@@ -36,15 +36,14 @@ def list_workers(database: Database) -> list[Worker]:
     return list(workers.values())
 
 
-def with_room_for(database: Database, job_id: str) -> Sequence[str]:
-    """The live workers that have a free slot and are large enough, if the job is ready to run."""
+def with_room_for(database: Database, job_id: str, most: int) -> Sequence[str]:
+    """The least busy live workers that have a free slot and are large enough, if the job is ready to run."""
     running = select(func.count()).where(JobRow.status == "running", JobRow.worker == WorkerRow.id).scalar_subquery()
+    is_ready = (JobRow.id == job_id, JobRow.status == "queued")
+    fits = exists().where(*is_ready, JobRow.memory <= WorkerRow.memory, JobRow.disk <= WorkerRow.disk)
+    free = select(WorkerRow.id).where(WorkerRow.lease_ends_at > now(), WorkerRow.slots > running, fits)
     with database.read() as session:
-        ready = select(JobRow.memory, JobRow.disk).filter_by(id=job_id, status="queued").where(JobRow.memory >= 0)
-        if (needs := session.execute(ready).first()) is None:
-            return []
-        fitting = select(WorkerRow.id).where(WorkerRow.memory >= needs.memory, WorkerRow.disk >= needs.disk)
-        return session.scalars(fitting.where(WorkerRow.lease_ends_at > now(), WorkerRow.slots > running)).all()
+        return session.scalars(free.order_by(running, func.random()).limit(most)).all()
 
 
 def live_rooms(session: Session) -> Sequence[tuple[int, int]]:
