@@ -46,7 +46,8 @@ def job_id(database):
 
 
 def claim(database, job_id, worker="worker", memory=0):
-    return attempts.claim(database, SETTINGS, job_id, worker, memory)
+    with database.write() as session:
+        return attempts.claim(session, SETTINGS, job_id, worker, memory)
 
 
 def test_the_migrations_match_the_tables(empty_database):
@@ -156,7 +157,13 @@ def queue(database, team, **fields):
 
 
 def start_next(database):
-    return claim(database, waiting.next_that_fits(database, 1, 1).id)
+    return waiting.claim_next(database, SETTINGS, "worker", 1, 1, reserve=lambda job: True)
+
+
+def test_workers_that_come_at_once_get_one_job_each(database):
+    queued = [queue(database, "") for _ in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        assert sorted(lease.job_id for lease in pool.map(start_next, [database] * 8)) == queued
 
 
 def test_a_teams_one_job_starts_next_behind_anothers_many_of_higher_priority(database):

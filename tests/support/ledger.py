@@ -37,7 +37,8 @@ class Ledger:
         answer = self.http.post("/jobs", json={"model": "org/tiny"} | fields, headers=who)
         job_id = answer.raise_for_status().json()["id"]
         waiting.set_size(self.database, job_id, None)
-        return attempts.claim(self.database, self.settings, job_id, "worker", 2**40)
+        with self.database.write() as session:
+            return attempts.claim(session, self.settings, job_id, "worker", 2**40)
 
     def publish(self, lease, **manifest_fields):
         prefix, store = bundle_prefix(lease.job_id, lease.attempt), self.services.store

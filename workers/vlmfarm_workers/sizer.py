@@ -37,7 +37,7 @@ class Sizer:
         if job := self._claim(job_id):
             self._size_from(job)
         else:
-            self.offer(job_id)
+            self._offer(job_id)
 
     def size_waiting(self) -> None:
         """Without a message, in as many threads as there are sources to read."""
@@ -76,7 +76,7 @@ class Sizer:
             waiting.postpone_sizing(self._database, self._settings, job.id, outage)
         else:
             waiting.set_size(self._database, job.id, estimate)
-            self.offer(job.id)
+            self._offer(job.id)
 
     def _estimate(self, job: JobRow) -> Estimate | None:
         """Raises only an outage. Another error must come twice to be believed, and the engine then names it."""
@@ -89,7 +89,7 @@ class Sizer:
                 log.info("no estimate: %s", error, extra={"job_id": job.id})
         return None
 
-    def offer(self, job_id: str) -> None:
+    def _offer(self, job_id: str) -> None:
         """Busy workers are not told: each asks for the next job when a slot comes free."""
-        for worker in workers.with_room_for(self._database, job_id, _OFFERS):
+        for worker in workers.with_room_for(self._database, job_id)[:_OFFERS]:
             self._services.broker.send(TaskMessage(Task.COMPRESS, job_id, worker=worker))

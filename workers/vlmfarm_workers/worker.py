@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Self
 
@@ -67,14 +67,12 @@ class WorkerNode:
         self._workspace = Workspace(self._settings, self.id)
         self._attempts: set[Attempt] = set()
         self._draining = threading.Event()
-        self._asked_for: str | None = None
-        self._sizer = sizer.Sizer(services, self._draining)
         self._cache_cleaner = CacheCleaner(services)
 
     def __enter__(self) -> Self:
-        reconciler = Reconciler(self._services)
+        reconciler, sizing = Reconciler(self._services), sizer.Sizer(self._services, self._draining)
         tasks: dict[Task, Callable[..., None]] = {
-            Task.SIZE: self._sizer.size,
+            Task.SIZE: sizing.size,
             Task.COMPRESS: self._compress,
             Task.DELIVER: reconciler.outbox.deliver,
             Task.SWEEP: reconciler.sweep,
@@ -85,7 +83,7 @@ class WorkerNode:
         self._reporter = repeat(self._report, self._settings.lease_seconds / 6, self._draining)
         repeat(self._cache_cleaner.clean, self._settings.lease_seconds / 3, self._draining)
         repeat(self._forestall_oom_kill, _MEMORY_LOOK_SECONDS, self._draining)
-        reconciler.start(self._draining, [self._sizer.size_waiting, partial(self._ask_for_next, through_broker=False)])
+        reconciler.start(self._draining, [sizing.size_waiting, partial(self._ask_for_next, through_broker=False)])
         log.info("Worker %s has %d slots and %.1f GB.", self.id, self._slots.count, self._slots.memory / 1e9)
         return self
 
@@ -104,43 +102,44 @@ class WorkerNode:
         self._workspace.remove()
 
     def _compress(self, job_id: str) -> None:
-        """Runs the job if it is still its turn. One that needs the others' room waits for it, and is not overtaken."""
-        if job_id == self._asked_for:
-            self._asked_for = None
-        if (job := self._next_job()) is None:
-            return
-        if job.id == job_id:
-            self._services.confirm_store()
-            with self._slots.reserve(job.memory or 0, job.disk or 0, disk := self._workspace.disk()) as slot:
-                if slot is None or self._draining.is_set():
-                    return
-                if lease := attempts.claim(self._database, self._settings, job.id, self.id, slot.memory):
-                    self._slots.start(slot)
-                    in_background(self._offer_next)
-                    self._run(lease, slot, disk)
-            job = None
-        self._ask_for_next(job)
+        """Runs the job, or one whose turn has come before it.
 
-    def _ask_for_next(self, job: JobRow | None = None, through_broker: bool = True) -> None:
-        if (job := job or self._next_job()) is None:
-            return
-        if not (through_broker and self._services.broker.is_consuming):
-            in_background(partial(self._compress, job.id))
-        elif job.id != self._asked_for:  # Otherwise each message that came too late would live on as a new one.
-            self._asked_for = job.id
-            self._services.broker.send(TaskMessage(Task.COMPRESS, job.id, worker=self.id))
-
-    def _offer_next(self) -> None:
-        """The next job may have been offered to the same workers as the one that has just started."""
-        if not self._services.broker.is_consuming:
-            self._ask_for_next()
-        elif job := waiting.next_that_fits(self._database, self._slots.memory, self._workspace.disk()):
-            self._sizer.offer(job.id)
-
-    def _next_job(self) -> JobRow | None:
+        A job that needs the room of those that run here waits for it, and is not overtaken.
+        """
         if self._draining.is_set() or not self._slots.has_free:
-            return None
-        return waiting.next_that_fits(self._database, self._slots.memory, self._workspace.disk())
+            self._pass_on(job_id)
+            return
+        self._services.confirm_store()
+        disk, slots = self._workspace.disk(), []
+        with ExitStack() as reserved:
+
+            def reserve(job: JobRow) -> bool:
+                slots.append(reserved.enter_context(self._slots.reserve(job.memory or 0, job.disk or 0, disk)))
+                return slots[0] is not None
+
+            lease = waiting.claim_next(self._database, self._settings, self.id, self._slots.memory, disk, reserve)
+            if not (lease and (slot := slots[0])):
+                return
+            self._slots.start(slot)
+            if lease.job_id != job_id:
+                in_background(partial(self._pass_on, job_id))
+            in_background(self._ask_for_next)
+            self._run(lease, slot, disk)
+        self._ask_for_next()
+
+    def _pass_on(self, job_id: str) -> None:
+        """Only once the database shows this worker as full, so that no message can go round in a circle."""
+        if (free := workers.with_room_for(self._database, job_id)) and self.id not in free:
+            self._services.broker.send(TaskMessage(Task.COMPRESS, job_id, worker=free[0]))
+
+    def _ask_for_next(self, through_broker: bool = True) -> None:
+        if self._draining.is_set() or not self._slots.has_free:
+            return
+        if job := waiting.next_that_fits(self._database, self._slots.memory, self._workspace.disk()):
+            if through_broker and self._services.broker.is_consuming:
+                self._services.broker.send(TaskMessage(Task.COMPRESS, job.id, worker=self.id))
+            else:
+                in_background(partial(self._compress, job.id))
 
     def _run(self, lease: Lease, slot: Slot, disk: int) -> None:
         folder = self._workspace.folder / f"{lease.job_id}-{lease.attempt}"

@@ -37,25 +37,24 @@ class Lease:
     expected_seconds: float
 
 
-def claim(database: Database, settings: Settings, job_id: str, worker: str, memory: int) -> Lease | None:
+def claim(session: Session, settings: Settings, job_id: str, worker: str, memory: int) -> Lease | None:
     """Takes a queued job that needs at most `memory`. Of all who try at once, one gets it."""
-    with database.write() as session:
-        job = leases.claim(
-            session,
-            JobRow,
-            and_(JobRow.id == job_id, JobRow.status == "queued", JobRow.memory <= memory),
-            settings.lease_seconds,
-            status="running",
-            attempt=JobRow.attempt + 1,
-            worker=worker,
-            started_at=func.coalesce(JobRow.started_at, now()),
-        )
-        if job is None:
-            return None
-        session.add(AttemptRow(job_id=job.id, number=job.attempt, worker=worker))
-        transitions.add_event(session, job, "started", f"on {worker}")
-        teams.record_turn(session, job.team)
-        return Lease(job.id, job.attempt, job.spec, job.team, job.estimate["seconds"] if job.estimate else 0)
+    job = leases.claim(
+        session,
+        JobRow,
+        and_(JobRow.id == job_id, JobRow.status == "queued", JobRow.memory <= memory),
+        settings.lease_seconds,
+        status="running",
+        attempt=JobRow.attempt + 1,
+        worker=worker,
+        started_at=func.coalesce(JobRow.started_at, now()),
+    )
+    if job is None:
+        return None
+    session.add(AttemptRow(job_id=job.id, number=job.attempt, worker=worker))
+    transitions.add_event(session, job, "started", f"on {worker}")
+    teams.record_turn(session, job.team)
+    return Lease(job.id, job.attempt, job.spec, job.team, job.estimate["seconds"] if job.estimate else 0)
 
 
 def heartbeat(

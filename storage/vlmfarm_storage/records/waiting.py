@@ -1,6 +1,7 @@
 """The queued jobs, in the order of their turns: teams take turns, and priority orders the jobs of one team."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import cast
 
 from sqlalchemy import ColumnElement, Select, and_, case, or_, select, update
 from sqlalchemy.orm import Session
@@ -12,6 +13,7 @@ from vlmfarm_storage.clock import now
 from vlmfarm_storage.database import Database
 from vlmfarm_storage.messages import Task, TaskMessage, send_on_commit
 from vlmfarm_storage.records import attempts, leases, teams
+from vlmfarm_storage.records.attempts import Lease
 from vlmfarm_storage.tables import JobRow
 
 _GRACE_SECONDS = 2
@@ -27,13 +29,16 @@ _SOURCE_KIND = case(
 
 def next_that_fits(database: Database, memory: int, disk: int) -> JobRow | None:
     with database.read() as session:
-        for team in teams.in_turn(session, JobRow.memory <= memory):
-            first = _in_order(team, JobRow.memory <= memory, JobRow.disk <= disk)
-            row = session.execute(first.add_columns(JobRow.due_at > now(-_GRACE_SECONDS))).first()
-            if row and not (row[1] and _has_unsized_ahead(session, row[0])):
-                job: JobRow = row[0]
-                return job
-    return None
+        return _next_that_fits(session, memory, disk, lock=False)
+
+
+def claim_next(
+    database: Database, settings: Settings, worker: str, memory: int, disk: int, reserve: Callable[[JobRow], bool]
+) -> Lease | None:
+    """Claims the job whose turn it is, if `reserve` finds room for it. Workers that come at once get different jobs."""
+    with database.write() as session:
+        job = _next_that_fits(session, memory, disk, lock=True)
+        return attempts.claim(session, settings, job.id, worker, memory) if job and reserve(job) else None
 
 
 def claim_for_sizing(
@@ -74,6 +79,16 @@ def postpone_sizing(database: Database, settings: Settings, job_id: str, outage:
     with database.write() as session:
         if job := session.scalar(select(JobRow).where(*_awaits_size(job_id)).with_for_update()):
             attempts.retry_or_fail(session, settings, job, outage)
+
+
+def _next_that_fits(session: Session, memory: int, disk: int, lock: bool) -> JobRow | None:
+    for team in teams.in_turn(session, JobRow.memory <= memory):
+        first = _in_order(team, JobRow.memory <= memory, JobRow.disk <= disk)
+        first = first.with_for_update(skip_locked=True) if lock else first
+        for job, is_fresh in session.execute(first.add_columns(JobRow.due_at > now(-_GRACE_SECONDS))).all():
+            if not (is_fresh and _has_unsized_ahead(session, job)):
+                return cast(JobRow, job)
+    return None
 
 
 def _awaits_size(job_id: str) -> list[ColumnElement[bool]]:

@@ -36,14 +36,14 @@ def list_workers(database: Database) -> list[Worker]:
     return list(workers.values())
 
 
-def with_room_for(database: Database, job_id: str, most: int) -> Sequence[str]:
-    """The least busy live workers that have a free slot and are large enough, if the job is ready to run."""
+def with_room_for(database: Database, job_id: str) -> Sequence[str]:
+    """If the job is ready to run, the live workers that are large enough and have a free slot, least busy first."""
     running = select(func.count()).where(JobRow.status == "running", JobRow.worker == WorkerRow.id).scalar_subquery()
     is_ready = (JobRow.id == job_id, JobRow.status == "queued")
     fits = exists().where(*is_ready, JobRow.memory <= WorkerRow.memory, JobRow.disk <= WorkerRow.disk)
     free = select(WorkerRow.id).where(WorkerRow.lease_ends_at > now(), WorkerRow.slots > running, fits)
     with database.read() as session:
-        return session.scalars(free.order_by(running, func.random()).limit(most)).all()
+        return session.scalars(free.order_by(running, func.random())).all()
 
 
 def live_rooms(session: Session) -> Sequence[tuple[int, int]]:
