@@ -148,8 +148,10 @@ def test_bf16_matmuls_give_as_good_a_model(folder, first, monkeypatch):
     assert manifest.quality.kl < 1.3 * plain.quality.kl
 
 
-def test_more_effort_sees_more_tokens_and_errs_less(folder):
-    fast, best = (run_job(folder, checkpoint("llava"), method=method, num_samples=12)[1] for method in ("fast", "best"))
+def test_more_effort_sees_more_tokens_and_errs_less(tmp_path, whole_answers):
+    fast, best = (
+        run_job(tmp_path, checkpoint("llava"), method=method, num_samples=12)[1] for method in ("fast", "best")
+    )
     assert (fast.calibration.samples, best.calibration.samples) == (8, 12)
     assert best.calibration.tokens > 4 * fast.calibration.tokens
     assert best.quality.kl < fast.quality.kl
