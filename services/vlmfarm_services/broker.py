@@ -14,6 +14,7 @@ from celery import Celery
 from celery.concurrency.base import BasePool, apply_target
 from celery.worker import state
 from kombu import Queue
+from kombu.asynchronous import set_event_loop
 from kombu.transport.sqlalchemy import Transport as SqlTransport
 from sqlalchemy.exc import SQLAlchemyError
 
@@ -63,7 +64,7 @@ class Broker:
     @property
     def is_consuming(self) -> bool:
         """False before `start_consuming`, and while the connection is down."""
-        return self._worker is not None and self._worker.consumer.connection is not None
+        return (worker := self._worker) is not None and worker.consumer.connection is not None
 
     def send(self, message: TaskMessage) -> None:
         """Never waits or fails. A delay is kept here, since a worker would hold a message with an ETA as its own."""
@@ -83,15 +84,7 @@ class Broker:
             with suppress(SQLAlchemyError):
                 self._app.control.purge()
         self._app.set_default()  # where the pool's threads look a task up
-        self._worker = self._app.WorkController(
-            hostname=worker_id,
-            pool_cls=_DaemonPool,
-            concurrency=threads,
-            without_gossip=True,
-            without_heartbeat=True,
-            without_mingle=True,
-        )
-        self._consumer = threading.Thread(target=self._worker.start, daemon=True)
+        self._consumer = threading.Thread(target=self._consume_until_stopped, args=(worker_id, threads), daemon=True)
         self._consumer.start()
 
     def stop_consuming(self, patience: float) -> None:
@@ -106,6 +99,23 @@ class Broker:
                 connection.default_channel.queue_declare(_SHARED_QUEUE)
         except Exception as error:  # each transport has errors of its own
             raise VlmfarmError(ErrorCode.STORAGE_UNAVAILABLE, f"Cannot use the broker: {redact(str(error))}") from error
+
+    def _consume_until_stopped(self, worker_id: str, threads: int) -> None:
+        """Celery's worker can end on its own, as when it acknowledges a task on a connection that has been lost."""
+        while state.should_stop is None:
+            set_event_loop(None)
+            self._worker = self._app.WorkController(
+                hostname=worker_id,
+                pool_cls=_DaemonPool,
+                concurrency=threads,
+                without_gossip=True,
+                without_heartbeat=True,
+                without_mingle=True,
+            )
+            logging_failures(self._worker.start)
+            self._worker = None
+            if state.should_stop is None:
+                time.sleep(_PAUSE_AFTER_FAILURE)
 
     def _send_forever(self) -> None:
         while True:

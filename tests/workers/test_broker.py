@@ -10,7 +10,7 @@ from vlmfarm_services.broker import Broker
 
 # In a process of its own, since a Celery worker keeps global state.
 THREE_MESSAGES = """
-import queue, sys
+import queue, sys, time
 from vlmfarm_core.settings import Settings
 from vlmfarm_services.broker import Broker
 from vlmfarm_storage.messages import TaskMessage, Task
@@ -23,6 +23,12 @@ for message in (TaskMessage(Task.COMPRESS, "own", worker="this"), TaskMessage(Ta
     message and broker.send(message)
     print(heard.get(timeout=60))
 print(broker.is_consuming)
+if hub := (first := broker._worker).hub:
+    hub.call_soon(lambda: 1 / 0)
+    while broker._worker is first:
+        time.sleep(0.1)
+broker.send(TaskMessage(Task.SIZE, "after-a-crash"))
+print(heard.get(timeout=60))
 """
 
 
@@ -30,7 +36,7 @@ print(broker.is_consuming)
 def test_each_message_runs_its_task_on_its_worker(kind, tmp_path, request):
     url = request.getfixturevalue("valkey").new_database() if kind == "redis" else f"sqla+sqlite:///{tmp_path}/b.db"
     printed = subprocess.check_output([sys.executable, "-c", THREE_MESSAGES, tmp_path, url], text=True)
-    assert printed.split() == ["own", "anyone's", "delayed", "True"]
+    assert printed.split() == ["own", "anyone's", "delayed", "True", "after-a-crash"]
 
 
 def test_a_broker_is_found_through_sentinel(tmp_path, valkey):
