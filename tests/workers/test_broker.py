@@ -28,7 +28,9 @@ if hub := (first := broker._worker).hub:
     while broker._worker is first:
         time.sleep(0.1)
 broker.send(TaskMessage(Task.SIZE, "after-a-crash"))
-print(heard.get(timeout=60))
+while (subject := heard.get(timeout=60)) == "delayed":  # It comes again if the crash lost its acknowledgement.
+    pass
+print(subject)
 """
 
 

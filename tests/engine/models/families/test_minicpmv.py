@@ -129,7 +129,7 @@ def test_the_published_sizes_load(folder, monkeypatch):
     assert sum(parameter.numel() for parameter in model.parameters()) == 8_099_175_152
 
 
-@pytest.mark.parametrize("version", ["2.5", 4.5])
+@pytest.mark.parametrize("version", ["2.5", 9.5])
 def test_other_versions_are_refused_from_the_config(folder, version):
     rewrite_config(folder, version=version)
 
