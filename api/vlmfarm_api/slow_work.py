@@ -4,7 +4,7 @@ It has threads of its own, a few for each caller and kind, so it can hold up nei
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal, TypeVar
 
@@ -31,8 +31,8 @@ async def in_own_thread(kind: Kind, caller: Caller, work: Callable[[], Result]) 
     return await anyio.to_thread.run_sync(work, limiter=limiters[kind, caller.owner])
 
 
-async def while_client_waits(request: Request, work: Awaitable[Result]) -> Result:
-    """Cancels the work when the client leaves. Read the request's body first."""
+async def run_for_client(request: Request, kind: Kind, caller: Caller, work: Callable[[], Result]) -> Result:
+    """Like `in_own_thread`, and cancels the work when the client leaves. Read the request's body first."""
 
     async def cancel_on_disconnect() -> None:
         while (await request.receive())["type"] != "http.disconnect":
@@ -42,14 +42,10 @@ async def while_client_waits(request: Request, work: Awaitable[Result]) -> Resul
     with anyio.CancelScope() as scope:
         watch = asyncio.create_task(cancel_on_disconnect())
         try:
-            return await work
+            return await in_own_thread(kind, caller, work)
         finally:
             watch.cancel()
     raise HTTPException(400, "The client has left.")
-
-
-async def run_for_client(request: Request, kind: Kind, caller: Caller, work: Callable[[], Result]) -> Result:
-    return await while_client_waits(request, in_own_thread(kind, caller, work))
 
 
 async def sweep_soon(farm: Services, caller: Caller, deleted_id: str) -> None:

@@ -26,11 +26,8 @@ class Reconciler:
 
     def start(self, stop: threading.Event, worker_tasks: Sequence[Callable[[], None]] = ()) -> None:
         """`worker_tasks` look in the database for what a lost message would have brought."""
-        deliveries = [partial(self.outbox.deliver, target) for target in self._services.settings.delivery_targets]
         repeat(self.expire, _PASS_SECONDS, stop)
-        repeat(
-            partial(self._recover, [self.sweep, *deliveries, *worker_tasks], bool(worker_tasks)), _PASS_SECONDS, stop
-        )
+        repeat(partial(self._recover, worker_tasks), _PASS_SECONDS, stop)
         repeat(self.apply_retention, _LEASES_TO_A_RETENTION * self._services.settings.lease_seconds, stop)
 
     def expire(self) -> None:
@@ -50,9 +47,11 @@ class Reconciler:
         retention.expire_uploads(database, settings)
         database.keep_reserve()
 
-    def _recover(self, tasks: Sequence[Callable[[], None]], expects_messages: bool) -> None:
-        is_cut_off = expects_messages and not self._services.broker.is_consuming
+    def _recover(self, worker_tasks: Sequence[Callable[[], None]]) -> None:
+        is_cut_off = bool(worker_tasks) and not self._services.broker.is_consuming
         if is_cut_off or self._passes % _PASSES_TO_A_RECOVERY == 0:
+            deliveries = [partial(self.outbox.deliver, target) for target in self._services.settings.delivery_targets]
+            tasks: list[Callable[[], None]] = [self.sweep, *deliveries, *worker_tasks]
             for task in tasks:
                 in_background(task)
         self._passes += 1

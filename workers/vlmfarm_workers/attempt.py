@@ -139,10 +139,8 @@ class Attempt:
 
     @contextmanager
     def _watching(self, engine: EngineProcess) -> Iterator[StallWatch]:
-        watch, done = (
-            StallWatch(engine.activity, self._settings.stall_seconds, self.lease.expected_seconds),
-            threading.Event(),
-        )
+        watch = StallWatch(engine.activity, self._settings.stall_seconds, self.lease.expected_seconds)
+        done = threading.Event()
 
         def look() -> None:
             if stall := watch.look():
