@@ -6,6 +6,7 @@ import socket
 import time
 from typing import Any
 
+from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 ACCEPTED_AT_ONCE = 32
@@ -33,6 +34,19 @@ class Listener(socket.socket):
     def listen(self, backlog: int = 0, /) -> None:
         """asyncio uses one number both for the kernel's queue and for how many it accepts at once."""
         super().listen(_BACKLOG)
+
+
+class Turnstile:
+    """Starts one request in a turn of the event loop, so that /healthz is read and answered ahead of a crowd."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app, self._turn = app, asyncio.Lock()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("path") != "/healthz":
+            async with self._turn:
+                await asyncio.sleep(0)
+        await self._app(scope, receive, send)
 
 
 class LimitedProtocol(H11Protocol):

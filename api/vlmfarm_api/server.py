@@ -11,7 +11,7 @@ import uvicorn
 
 from vlmfarm_api.access import is_loopback
 from vlmfarm_api.app import create_app
-from vlmfarm_api.connections import ACCEPTED_AT_ONCE, LimitedProtocol, Listener, connection_limit
+from vlmfarm_api.connections import ACCEPTED_AT_ONCE, LimitedProtocol, Listener, Turnstile, connection_limit
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.logs import configure_logs
 from vlmfarm_core.settings import Settings
@@ -43,7 +43,7 @@ def run_api(
         raise VlmfarmError(ErrorCode.FORBIDDEN, f"The API will not listen on {host} without a token: {remedy}.")
     protocol: Any = partial(LimitedProtocol, settings.max_connections)
     config = uvicorn.Config(
-        app,
+        Turnstile(app),
         http=protocol,
         ws="none",
         backlog=ACCEPTED_AT_ONCE,
