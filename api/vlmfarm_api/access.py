@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Annotated
+from urllib.parse import unquote
 
 from fastapi import Depends, Request
 from fastapi.concurrency import run_in_threadpool
@@ -103,8 +104,13 @@ async def refuse_other_sites(request: Request) -> None:
 def _caller(
     request: Request, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 ) -> Caller:
-    found: Caller = request.app.state.access.identify(bearer.credentials if bearer else None)
+    found: Caller = request.app.state.access.identify(bearer.credentials if bearer else _download_cookie(request))
     return found
+
+
+def _download_cookie(request: Request) -> str:
+    """A browser's own download can send no header. The web page sets this cookie for one path and a few seconds."""
+    return unquote(request.cookies.get("vlmfarm-download", "")) if request.method == "GET" else ""
 
 
 Reader = Annotated[Caller, Depends(_caller)]

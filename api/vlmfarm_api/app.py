@@ -4,7 +4,7 @@ from importlib.metadata import version
 
 from fastapi import Depends, FastAPI
 
-from vlmfarm_api import artifacts, checkpoints, datasets, events, hooks, jobs, models, operations, problems
+from vlmfarm_api import artifacts, checkpoints, datasets, events, hooks, jobs, models, operations, problems, results
 from vlmfarm_api.access import Access, refuse_other_sites
 from vlmfarm_api.event_streams import EventStreams
 from vlmfarm_api.web import add_web_pages
@@ -25,7 +25,7 @@ def create_app(services: Services) -> FastAPI:
     app.state.access = Access(services)
     app.state.event_streams = EventStreams(services.database, app.state.access, services.settings.max_connections)
     problems.add_problem_handlers(app)
-    for routes in (jobs, events, artifacts, datasets, checkpoints, models, hooks, operations):
+    for routes in (jobs, events, artifacts, results, datasets, checkpoints, models, hooks, operations):
         app.include_router(routes.router)
     add_web_pages(app)
     return app

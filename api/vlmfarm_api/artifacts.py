@@ -3,6 +3,7 @@
 import hashlib
 import mimetypes
 import re
+import tarfile
 from collections.abc import AsyncIterator, Iterator
 from functools import partial
 from typing import Annotated
@@ -12,7 +13,7 @@ from fastapi import APIRouter, Header, HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
-from vlmfarm_api.access import Farm, Reader
+from vlmfarm_api.access import Caller, Farm, Reader
 from vlmfarm_api.slow_work import in_own_thread, run_for_client
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.jobs import Artifact, Page
@@ -22,18 +23,19 @@ from vlmfarm_storage.objects import ObjectStore
 from vlmfarm_storage.records import views
 from vlmfarm_storage.tables import ResultRow
 
-router = APIRouter(prefix="/jobs/{job_id}/artifacts", tags=["jobs"])
+router = APIRouter(prefix="/jobs/{job_id}", tags=["jobs"])
 # Part of a bundle comes from the model's source, and must not run as this site's own page.
 _HEADERS = {"Accept-Ranges": "bytes", "Content-Security-Policy": "sandbox", "X-Content-Type-Options": "nosniff"}
+_TAR_END = bytes(2 * tarfile.BLOCKSIZE)
 
 
-@router.get("")
+@router.get("/artifacts")
 def list_artifacts(job_id: str, farm: Farm) -> Page[Artifact]:
     """Every file, manifest.json last. 409 unless the job has succeeded."""
     return Page[Artifact](items=artifacts_of(views.get_result(farm.database, job_id), job_id, farm.store))
 
 
-@router.get("/{path:path}", response_class=StreamingResponse, responses={206: {"description": "The range."}})
+@router.get("/artifacts/{path:path}", response_class=StreamingResponse, responses={206: {"description": "The range."}})
 async def download_artifact(
     job_id: str,
     path: str,
@@ -51,19 +53,57 @@ async def download_artifact(
     chunks = farm.store.stream(f"{result.prefix}/{path}", *(part or ()))
     if not part:  # Whoever asks for ranges must check their sum.
         chunks = _checked(chunks, file)
+    body = await _started(chunks, path, request, caller)
+    media_type = mimetypes.guess_type(path)[0] or "application/octet-stream"
+    return StreamingResponse(body, 206 if part else 200, headers, media_type)
+
+
+@router.get("/bundle.tar", response_class=StreamingResponse)
+async def download_bundle(job_id: str, farm: Farm, caller: Reader, request: Request) -> StreamingResponse:
+    """Every file, in a folder named after the job."""
+    result = await run_in_threadpool(views.get_result, farm.database, job_id)
+    entries = [
+        (_tar_header(f"{job_id}/{file.path}", file.size, result), file) for file in stored_files(result.manifest)
+    ]
+
+    def chunks() -> Iterator[bytes]:
+        for header, file in entries:
+            content = _checked(farm.store.stream(f"{result.prefix}/{file.path}"), file)
+            yield header + next(content)
+            yield from content
+            yield _tar_padding(file)
+        yield _TAR_END
+
+    size = sum(len(header) + file.size + len(_tar_padding(file)) for header, file in entries) + len(_TAR_END)
+    headers = {"Content-Length": str(size), "Content-Disposition": f"attachment; filename={job_id}.tar"}
+    body = await _started(filter(None, chunks()), "The bundle", request, caller)
+    return StreamingResponse(body, 200, headers, "application/x-tar")
+
+
+async def _started(chunks: Iterator[bytes], name: str, request: Request, caller: Caller) -> AsyncIterator[bytes]:
     read = partial(next, chunks, b"")
     try:
         first = await run_for_client(request, "store", caller, read)  # while a failure can still be the answer
     except FileNotFoundError:
-        raise VlmfarmError(ErrorCode.NOT_FOUND, f"{path} has been removed from the store.") from None
+        raise VlmfarmError(ErrorCode.NOT_FOUND, f"{name} has been removed from the store.") from None
 
     async def body() -> AsyncIterator[bytes]:
         yield first
         while chunk := await in_own_thread("store", caller, read):
             yield chunk
 
-    media_type = mimetypes.guess_type(path)[0] or "application/octet-stream"
-    return StreamingResponse(body(), 206 if part else 200, headers, media_type)
+    return body()
+
+
+def _tar_header(path: str, size: int, result: ResultRow) -> bytes:
+    """tarfile cannot hand out an archive piece by piece, so it writes only the headers."""
+    entry = tarfile.TarInfo(path)
+    entry.size, entry.mtime = size, int(result.created_at.timestamp())
+    return entry.tobuf()
+
+
+def _tar_padding(file: BundleFile) -> bytes:
+    return bytes(-file.size % tarfile.BLOCKSIZE)
 
 
 def artifacts_of(result: ResultRow, job_id: str, store: ObjectStore) -> list[Artifact]:

@@ -19,6 +19,8 @@ from vlmfarm_api.uploads import BINARY_BODY, Upload, add_list_and_delete, receiv
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.processes import ProcessGroup
 from vlmfarm_core.spec import MAX_ARCHIVE_BYTES
+from vlmfarm_engine.samples.columns import PICTURE_SUFFIXES
+from vlmfarm_engine.samples.tables import TABLE_SUFFIXES
 from vlmfarm_services.services import Services
 from vlmfarm_storage.records import uploads
 from vlmfarm_storage.records.transitions import storable
@@ -27,13 +29,15 @@ from vlmfarm_storage.sources import archive
 router = APIRouter(prefix="/datasets", tags=["datasets"])
 add_list_and_delete(router, "ds_")
 _CHECK = [sys.executable, "-P", "-m", "vlmfarm_engine.samples.check_upload"]
+# With these the web page refuses an archive before it uploads it.
+_LIMITS = {"x-max-bytes": MAX_ARCHIVE_BYTES, "x-sample-suffixes": [*PICTURE_SUFFIXES, *TABLE_SUFFIXES]}
 
 
 class Dataset(Upload):
     rows: int
 
 
-@router.post("", status_code=201, openapi_extra=BINARY_BODY)
+@router.post("", status_code=201, openapi_extra=BINARY_BODY | _LIMITS)
 async def upload_dataset(
     request: Request,
     farm: Farm,

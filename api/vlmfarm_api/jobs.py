@@ -10,11 +10,11 @@ from vlmfarm_api.json_route import JsonRoute
 from vlmfarm_api.parameters import Limit, Text
 from vlmfarm_api.slow_work import in_own_thread, run_for_client, sweep_soon
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
-from vlmfarm_core.jobs import Job, Page, Placement, Status
+from vlmfarm_core.jobs import Job, JobPage, Placement, Status
 from vlmfarm_core.registries import Delivery
 from vlmfarm_core.spec import JobSpec
-from vlmfarm_services.estimate import estimate_job
-from vlmfarm_storage.records import deliveries, jobs, uploads, views, workers
+from vlmfarm_services.estimate import place_job
+from vlmfarm_storage.records import deliveries, jobs, uploads, views
 from vlmfarm_storage.sources import check_spec
 
 router = APIRouter(prefix="/jobs", tags=["jobs"], route_class=JsonRoute)
@@ -57,10 +57,7 @@ async def estimate(spec: JobSpec, farm: Farm, caller: Submitter, request: Reques
         check_spec(spec, farm.source_roots)
         with farm.database.write() as session:
             uploads.use(session, spec.model_dump(), caller.sees_uploads_of)
-        needs = estimate_job(spec, farm)
-        with farm.database.read() as session:
-            waiting = workers.why_none_fits(workers.live_rooms(session), needs.memory, needs.disk)
-        return Placement(**needs.model_dump(), fits=waiting is None, waiting=waiting)
+        return place_job(spec, farm)
 
     return await run_for_client(request, "estimate", caller, place)
 
@@ -69,16 +66,18 @@ async def estimate(spec: JobSpec, farm: Farm, caller: Submitter, request: Reques
 def list_jobs(
     farm: Farm,
     after: Text = None,
+    before: Text = None,
     limit: Limit = 50,
     status: Status | None = None,
     model: Text = None,
     name: Text = None,
     submitted_by: Text = None,
     team: Text = None,
-) -> Page[Job]:
-    """Newest first, without manifests."""
+    search: Text = None,
+) -> JobPage:
+    """Newest first, without manifests. `search` is part of a name or a model, or a whole id."""
     filters = {"status": status, "model": model, "name": name, "submitted_by": submitted_by, "team": team}
-    return views.list_jobs(farm.database, after, limit, **filters)
+    return views.list_jobs(farm.database, after, limit, before, search, **filters)
 
 
 @router.get("/{job_id}")

@@ -8,16 +8,10 @@ from pydantic import Field
 from vlmfarm_api.access import Farm
 from vlmfarm_api.artifacts import artifacts_of
 from vlmfarm_api.parameters import Limit, Text
-from vlmfarm_core.jobs import Artifact, Page
-from vlmfarm_core.registries import PublishedModel
+from vlmfarm_core.jobs import FeedEntry, Page
 from vlmfarm_storage.records import models
 
 router = APIRouter(prefix="/models", tags=["registries"])
-
-
-class FeedEntry(PublishedModel):
-    cursor: str = Field(description="Give it as `after` for the entries after this one.")
-    files: list[Artifact]
 
 
 class Feed(Page[FeedEntry]):

@@ -7,10 +7,15 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from vlmfarm_api.access import Farm, Reader, WholeFarm
 from vlmfarm_api.metrics import FarmCollector
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
-from vlmfarm_core.jobs import Page, QueueSummary, Worker
+from vlmfarm_core.jobs import Identity, Page, QueueSummary, Worker
 from vlmfarm_storage.records import views, workers
 
 router = APIRouter(tags=["operations"])
+
+
+@router.get("/me")
+async def identify(caller: Reader) -> Identity:
+    return Identity(name=caller.name, scope=caller.scope, team=caller.team)
 
 
 @router.get("/workers")

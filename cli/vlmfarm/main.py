@@ -1,14 +1,18 @@
 """The `vlmfarm` command."""
 
+import json
 import sys
-from typing import Annotated, NoReturn
+from itertools import takewhile
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from vlmfarm.commands import demo, doctor, families, jobs, local, servers, submit, tokens
-from vlmfarm.exits import Exit, exit_for
-from vlmfarm_core.errors import VlmfarmError
+from vlmfarm.exits import exit_for
+from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.telemetry import opt_out_of_telemetry
+
+_UsageError: Any = typer.BadParameter.__base__  # typer does not export it
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -38,16 +42,21 @@ def _root(
 
 def main() -> None:
     opt_out_of_telemetry()
+    as_json = "--json" in takewhile("--".__ne__, sys.argv)
     try:
-        app(prog_name="vlmfarm")
+        sys.exit(app(prog_name="vlmfarm", standalone_mode=not as_json) or 0)
     except VlmfarmError as error:
-        _fail(error.message, exit_for(error.code))
+        _fail(error.code, error.message, as_json)
     except OSError as error:
-        _fail(str(error), Exit.FAILED)
+        _fail(ErrorCode.INTERNAL, str(error), as_json)
+    except _UsageError as error:
+        _fail(ErrorCode.INVALID_REQUEST, error.format_message(), as_json)
 
 
-def _fail(message: str, code: Exit) -> NoReturn:
+def _fail(code: ErrorCode, message: str, as_json: bool) -> NoReturn:
     from vlmfarm.terminal.text import print_note
 
     print_note("Error", message, "bold red")
-    sys.exit(code)
+    if as_json:
+        print(json.dumps({"error": {"code": code, "message": message}}))
+    sys.exit(exit_for(code))

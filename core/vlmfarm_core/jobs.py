@@ -6,9 +6,10 @@ from typing import Generic, Literal, TypeVar
 from pydantic import BaseModel, ByteSize, Field, JsonValue
 
 from vlmfarm_core.errors import ErrorCode
-from vlmfarm_core.manifest import Manifest
+from vlmfarm_core.manifest import Manifest, Quality, RuntimeFigures, Source
 from vlmfarm_core.progress import Stage
-from vlmfarm_core.registries import Delivery, Team
+from vlmfarm_core.registries import Delivery, PublishedModel, Team
+from vlmfarm_core.spec import Quantization
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 EventKind = Literal["queued", "started", "progress", "notice", "requeued", "succeeded", "failed", "cancelled"]
@@ -32,14 +33,15 @@ class Estimate(BaseModel):
     parameters: int
 
 
-class Placement(Estimate):
-    fits: bool = Field(description="Whether a live worker has the room.")
-    waiting: str | None = Field(description="If none has, why.")
-
-
 class JobError(BaseModel):
     code: ErrorCode
     message: str
+
+
+class Placement(Estimate):
+    fits: bool = Field(description="Whether a live worker has the room.")
+    waiting: str | None = Field(description="If none has, why.")
+    error: JobError | None = Field(None, description="How the job would fail, if the model's config already shows it.")
 
 
 class JobResult(BaseModel):
@@ -48,7 +50,24 @@ class JobResult(BaseModel):
     kl: float
     top1: float
     shared: bool = Field(description="An earlier job made this bundle.")
+    made_by: str | None = Field(None, description="The id of the job that made it.")
+    summary: str | None = Field(None, description="What the verdict means, in words. Null in lists of jobs.")
     manifest: Manifest | None = Field(description="Null in lists of jobs.")
+
+
+class ResultSummary(BaseModel):
+    """What it takes to compare a bundle with others."""
+
+    id: str = Field(description="The oldest job that has the bundle.")
+    name: str | None
+    spec: dict[str, JsonValue] = Field(description="That job's request.")
+    size: int
+    weights_size: int = Field(description="The part of `size` that is weights.")
+    weights_digest: str
+    source: Source
+    recipe: Quantization
+    quality: Quality
+    speed: RuntimeFigures | None
 
 
 class Job(BaseModel):
@@ -66,6 +85,7 @@ class Job(BaseModel):
     progress: float
     message: str = Field(description="What the stage is doing.")
     waiting: str | None = Field(description="Why no live worker can take this queued job.")
+    why_queued: str | None = Field(None, description="`waiting`, or else the jobs ahead or the failure being retried.")
     attempt: int
     worker: str | None
     estimate: Estimate | None
@@ -76,6 +96,10 @@ class Job(BaseModel):
     started_at: datetime | None
     finished_at: datetime | None
     deadline_at: datetime
+
+
+class JobPage(Page[Job]):
+    previous: str | None = Field(None, description="Give it as `before` for the page before. Null on the first.")
 
 
 class JobEvent(BaseModel):
@@ -96,6 +120,11 @@ class Artifact(BaseModel):
     direct_url: str | None = Field(description="Presigned, on the S3 server, for six hours. Send no token to it.")
 
 
+class FeedEntry(PublishedModel):
+    cursor: str = Field(description="Give it as `after` for the entries after this one.")
+    files: list[Artifact]
+
+
 class Worker(BaseModel):
     id: str
     host: str
@@ -113,6 +142,12 @@ class Worker(BaseModel):
 class QueueSummary(BaseModel):
     counts: dict[Status, int]
     oldest_queued_seconds: float
+
+
+class Identity(BaseModel):
+    name: str | None = Field(description="The token's. Null on a farm without tokens.")
+    scope: Scope
+    team: Team
 
 
 class Token(BaseModel):

@@ -12,7 +12,7 @@ from vlmfarm_core.spec import Metric, Quantization
 MANIFEST_NAME = "manifest.json"
 
 Verdict = Literal["good", "fair", "poor"]
-VERDICT_MEANINGS: dict[Verdict, str] = {
+_VERDICT_MEANINGS: dict[Verdict, str] = {
     "good": "It stays close to the float model.",
     "fair": "It differs noticeably from the float model. Check it on your task before you ship it.",
     "poor": "It is far from the float model. Expect wrong answers.",
@@ -84,6 +84,14 @@ class Quality(BaseModel):
     agreement: float | None = Field(None, description="The share of the float model's words that whole answers keep.")
     runaways: int | None = Field(None, description="Answers that loop or never end, where the float model's end.")
     accuracy: Accuracy | None = None
+
+    @property
+    def in_words(self) -> str:
+        """What the verdict means."""
+        if self.verdict is None:
+            return "The checks of 0.1.0 could miss damage. Run `vlmfarm evaluate` before you ship this bundle."
+        doubt = " The intervals still reach into another verdict." if self.decided is False else ""
+        return _VERDICT_MEANINGS[self.verdict] + doubt
 
     @property
     def scored_on(self) -> str:
@@ -196,6 +204,11 @@ class Manifest(BaseModel):
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
+
+    @property
+    def speed(self) -> RuntimeFigures | None:
+        """With a picture, if that was measured."""
+        return max(self.runtimes, key=lambda figures: figures.pictures > 0, default=None)
 
     def renamed(self, names: Names) -> Self:
         """The same result, as the request with these names would have recorded it."""

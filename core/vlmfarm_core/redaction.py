@@ -9,7 +9,8 @@ _SECRET_NAME = re.compile(r"TOKEN$|SECRET|PASSWORD|_KEY$|_KEY_ID$")
 _SHORTEST_SECRET = 8  # a shorter value would match ordinary words
 _SECRET_SHAPES = (
     (re.compile(r"(://[^/\s:@]*:)[^/\s]+(?=@)"), rf"\1{HIDDEN}"),
-    (re.compile(r"(?i)\b((?:signature|credential|security-token|password)=|bearer )[^\s&'\"]+"), rf"\1{HIDDEN}"),
+    (re.compile(r"(?i)\b((?:signature|credential|security-token|password)=)[^\s&'\"]+"), rf"\1{HIDDEN}"),
+    (re.compile(r"\b((?i:bearer) )(?!TOKEN\.?(?:\s|$))[^\s&'\"]+"), rf"\1{HIDDEN}"),  # TOKEN is from our own hint
     (re.compile(r"\b(?:hf|vlmf)_[A-Za-z0-9]{30,}"), HIDDEN),
 )
 

@@ -1,5 +1,6 @@
 """What a user asks for: the body of POST /jobs."""
 
+from collections.abc import Collection
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
@@ -47,6 +48,7 @@ MAX_SAMPLES = 1024
 MODEL_FIELDS = ("model", "adapter", "processor", "tokenizer")
 """Those that name a source of model files."""
 PER_CHANNEL = -1
+GROUP_SIZES = (128, 64, 32, 16)
 
 SOLVER_BITS = {"int4": 4, "int3": 3, "int2": 2}
 """The formats that our solver writes."""
@@ -121,6 +123,19 @@ class Quantization(Strict):
     def vision_activations(self) -> str | None:
         """The type that the vision tower's activations are quantized to, if any."""
         return self.quant_mode.rpartition("_")[2] if self.quant_mode else "int8" if self.static_vision else None
+
+    def why_groups_misfit(self, widths: Collection[int]) -> str | None:
+        """The group size must divide the number of inputs of every projection."""
+        if self.group_size is None or self.group_size_fallback in ("adjust", "ignore"):
+            return None
+        if not (misfits := [width for width in sorted(widths) if width % self.group_size]):  # -1 divides all
+            return None
+        fitting = [str(size) for size in GROUP_SIZES if not any(width % size for width in widths)]
+        return (
+            f"A group size of {self.group_size} does not divide the language model's layers that are "
+            f"{' and '.join(map(str, misfits))} wide. Sizes that fit: {', '.join([*fitting, '-1 (per channel)'])}. "
+            "Or give no group size, and each layer gets the largest that fits it."
+        )
 
     @model_validator(mode="after")
     def _imply_weight_format(self) -> Self:

@@ -3,9 +3,12 @@
 import time
 from functools import lru_cache
 
-from vlmfarm_core.jobs import Estimate
+from vlmfarm_core.errors import ErrorCode, VlmfarmError
+from vlmfarm_core.jobs import Estimate, JobError, Placement
 from vlmfarm_core.progress import Stage
 from vlmfarm_core.spec import CompressionSpec
+from vlmfarm_engine.models.families import check_supported
+from vlmfarm_engine.models.families.base.spec import RawConfig, size_setting, text_settings
 from vlmfarm_engine.pipeline.cost_model import CostModel, correction_factors
 from vlmfarm_engine.pipeline.model_sizes import ModelSizes
 from vlmfarm_engine.system.hardware import Cpu
@@ -20,11 +23,42 @@ _RECENT_RESULTS = 20
 
 
 def estimate_job(spec: CompressionSpec, services: Services) -> Estimate:
+    return _estimate(spec, _summary(spec, services), services)
+
+
+def place_job(spec: CompressionSpec, services: Services) -> Placement:
+    needs = _estimate(spec, summary := _summary(spec, services), services)
+    with services.database.read() as session:
+        waiting = workers.why_none_fits(workers.live_rooms(session), needs.memory, needs.disk)
+    error = _certain_failure(spec, summary.config)
+    return Placement(**needs.model_dump(), fits=waiting is None, waiting=waiting, error=error)
+
+
+def _certain_failure(spec: CompressionSpec, config: RawConfig) -> JobError | None:
+    """Judges only what the config states. The engine, which builds the model, finds the rest."""
+    try:
+        if "model_type" in config:
+            check_supported(config)
+    except VlmfarmError as error:
+        return JobError(code=error.code, message=error.message)
+    text = text_settings(config)
+    names = (
+        ["hidden_size"]
+        if any("expert" in name for name in text if text[name])
+        else ["hidden_size", "intermediate_size"]
+    )
+    cause = spec.quantization.why_groups_misfit({size_setting(text, name, 0) for name in names} - {0})
+    return JobError(code=ErrorCode.INVALID_REQUEST, message=cause) if cause else None
+
+
+def _summary(spec: CompressionSpec, services: Services) -> ModelSummary:
     roots = services.source_roots
     if check_source(spec.model, roots).kind == "hub" and not spec.adapter:
-        summary = _hub_summary(spec.model, spec.revision, tuple(roots), hour=int(time.time() / 3600))
-    else:
-        summary = summarize_model(spec, roots, services.place(UPLOADS))
+        return _hub_summary(spec.model, spec.revision, tuple(roots), hour=int(time.time() / 3600))
+    return summarize_model(spec, roots, services.place(UPLOADS))
+
+
+def _estimate(spec: CompressionSpec, summary: ModelSummary, services: Services) -> Estimate:
     sizes, cpu = ModelSizes.of(summary.config, summary.weights_size), _largest_slot(services.database)
     costs = CostModel(sizes, spec.quantization, cpu)
     seconds = round(sum(costs.seconds(time_factors(services.database)).values()))

@@ -49,6 +49,7 @@ def test_no_route_shows_or_changes_what_another_team_has(ledger):
         f"/jobs/{job_id}",
         "/jobs",
         "/models",
+        "/results?model=org/tiny",
         "/datasets",
         "/checkpoints",
         "/workers",
@@ -64,7 +65,7 @@ def test_no_route_shows_or_changes_what_another_team_has(ledger):
         names = {"job_id": job_id, "delivery_id": delivery, "path": "manifest.json", "sha256": SHA256}
         url = path.format(**names, upload_id=dataset if "datasets" in path else checkpoint)
         for method in (method for method in map(str.upper, operations) if f"{method} {path}" not in creating):
-            answer = http.request(method, url, headers=bob)
+            answer = http.request(method, url, headers=bob, params={"model": "org/tiny"} if url == "/results" else {})
             if url != path or path == "/metrics":
                 assert answer.status_code == 404, (method, path)
             else:
@@ -72,6 +73,7 @@ def test_no_route_shows_or_changes_what_another_team_has(ledger):
 
     assert http.get(f"/jobs/{job_id}/events", headers=bob | {"Accept": "text/event-stream"}).status_code == 404
     assert http.get("/jobs", params={"team": "red"}, headers=bob).json()["items"] == []
+    assert http.get("/results/models", headers=bob).json()["items"] == []
     summary = http.get("/queue", headers=bob).json()
     assert (sum(summary["counts"].values()), summary["oldest_queued_seconds"]) == (0, 0)
     assert http.post("/checkpoints", json=LISTING, headers=bob).status_code == 422

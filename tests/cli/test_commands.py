@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -43,6 +44,54 @@ def test_the_exit_code_tells_why_a_job_failed_and_retry_runs_it_again(connected,
     again = connected("retry", job_id, "--wait")
     assert again.code == 0
     assert "Status   succeeded" in again.out
+
+
+def test_logs_tell_what_happened_even_if_the_engine_wrote_nothing(connected, farm):
+    job_id = farm.wait(farm.submit(farm.model(faults=["invalid_model"])), "failed")["id"]
+
+    assert connected("logs", job_id).out.endswith("failed    As scripted.\n")
+    assert connected("logs", job_id, "--engine").out == ""
+
+
+@pytest.mark.parametrize(
+    ("words", "code"),
+    [(["show", "abc"], "not_found"), (["jobs", "--limit", "0"], "invalid_request"), (["submit"], "invalid_request")],
+)
+def test_with_json_an_error_is_json(connected, words, code):
+    outcome = connected(*words, "--json")
+
+    assert (outcome.code, outcome.json()["error"]["code"]) == (2, code)
+    assert outcome.json()["error"]["message"] in outcome.err
+
+
+def test_rerun_keeps_the_options_and_the_feed_has_both_versions(connected, farm):
+    spec = {"name": "rerun", "metadata": {"a": 1}, "quantization": {"group_size": 32, "sym": True}}
+    old, new_model = farm.wait(farm.submit(parent="models:/old/1", **spec)), farm.model()
+
+    new = connected("rerun", old["id"], new_model, "--group-size", 64, "--wait", "--json").json()
+
+    assert new["spec"] == spec | {"model": str(new_model), "quantization": {"group_size": 64, "sym": True}}
+    first, second = connected("models", "--name", "rerun", "--json").json()
+    assert (second["version"], second["lineage"]["job_id"]) == (2, new["id"])
+    _, row = connected("models", "--name", "rerun", "--after", first["cursor"]).out.splitlines()
+    assert new["id"] in row
+    for flags in (("--name", "rerun"), ("--search", "RERU", "--submitted-by", "VLMFARM_ADMIN_TOKEN")):
+        assert [job["id"] for job in connected("jobs", *flags, "--json").json()] == [new["id"], old["id"]]
+
+
+def test_a_batch_ends_in_one_table(connected, farm, tmp_path):
+    speed = {"runtime": "", "prompt_tokens": 9, "first_token_seconds": 0.25, "tokens_per_second": 31.5, "memory": 1}
+    good, bad = farm.model(manifest={"runtimes": [speed]}), farm.model(faults=["quality_not_met"])
+    (tmp_path / "jobs.yaml").write_text(
+        f"- {{model: {good}, name: one, group_size: 32}}\n- {{model: {bad}, name: two}}"
+    )
+
+    outcome = connected("submit", "--file", "jobs.yaml", "--wait")
+
+    header, one, two = (re.split(r"\s{2,}", line) for line in outcome.out.splitlines()[2:])
+    wanted = {"NAME": "one", "SIZE": "1.0 kB", "KL": "0.04 ± 0.01", "TOKENS/S": "31.5", "RECIPE": "group_size 32"}
+    assert wanted.items() <= dict(zip(header, one, strict=True)).items()
+    assert (outcome.code, two[1:3]) == (3, ["two", "quality_not_met"])
 
 
 def test_cancel(connected, farm):

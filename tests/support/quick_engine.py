@@ -5,6 +5,7 @@
     size      bytes of weights           progress  save a layer where the job's progress goes
     say       a line to log and notice   child     start a child process
     kl        the quality to claim       report    the text of report.html
+    manifest  fields that replace the manifest's
     faults    one for each run in turn: an error code, `crash`, `fill_disk` or `cut_file`
 Each run adds a line about itself to `runs.jsonl` there.
 """
@@ -63,7 +64,7 @@ def fill_disk(folder):
     fail("internal", "The disk did not fill.")
 
 
-def write_bundle(folder, model, size, kl=0.04, report=None):
+def write_bundle(folder, model, size, kl=0.04, report=None, changes=()):
     (folder / "paged").mkdir(parents=True)
     contents = {
         "openvino_language_model.bin": os.urandom(min(size, 2**20)) * max(1, size >> 20),
@@ -88,7 +89,7 @@ def write_bundle(folder, model, size, kl=0.04, report=None):
             for path, content in contents.items()
         ],
     }
-    (folder / "manifest.json").write_text(json.dumps(manifest))
+    (folder / "manifest.json").write_text(json.dumps(manifest | dict(changes)))
 
 
 def main(request):
@@ -114,7 +115,8 @@ def main(request):
         fill_disk(Path(request["scratch_dir"]))
     if fault not in (None, "cut_file"):
         fail(fault, script.get("say", "As scripted."))
-    write_bundle(bundle, model, script.get("size", 1000), script.get("kl", 0.04), script.get("report"))
+    size, kl = script.get("size", 1000), script.get("kl", 0.04)
+    write_bundle(bundle, model, size, kl, script.get("report"), script.get("manifest", {}))
     if fault == "cut_file":
         os.truncate(bundle / "openvino_language_model.bin", 1)
 

@@ -16,12 +16,13 @@ from vlmfarm.client.connection import Answer, Connection
 from vlmfarm.client.download import Download, OnBytes
 from vlmfarm.client.local_paths import resolve_local_paths
 from vlmfarm.client.ranges import RangeReader
-from vlmfarm.options import build_spec, nest
+from vlmfarm.options import build_spec, merge, nest
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.jobs import (
     ENDED,
     LOG_CURSOR_HEADER,
     Artifact,
+    FeedEntry,
     Job,
     JobEvent,
     Page,
@@ -35,7 +36,7 @@ from vlmfarm_core.settings import load_settings
 from vlmfarm_core.spec import MODEL_FIELDS, JobSpec
 
 _POLL_SECONDS = 0.5
-_PAGE_SIZE = 100
+_PAGE_SIZE = 1000
 _UPLOAD_PATHS = {"ds_": "/datasets", "md_": "/checkpoints"}
 
 
@@ -78,17 +79,32 @@ class Client:
         this machine is uploaded; with `upload=False` the farm is given its path. With `upload_model`, a model,
         adapter, processor or tokenizer on this machine is uploaded too. It may be a function that hears the progress.
         """
-        key = idempotency_key or uuid.uuid4().hex
-        if not (key.isascii() and key.isprintable() and key == key.strip()):
-            raise VlmfarmError(ErrorCode.INVALID_REQUEST, "An idempotency key is ASCII, with no space at either end.")
-        body = self._body(model, options, upload)
-        if upload_model:
-            body = self._with_uploaded_models(body, upload_model if callable(upload_model) else lambda *_: None)
-        return self._connection.call(Job, "POST", "/jobs", json=body, headers={"Idempotency-Key": key})
+        return self._submit({}, {**options, "model": model}, idempotency_key, upload, upload_model)
+
+    def rerun(
+        self,
+        job: Job | str,
+        model: str | PathLike[str] | None = None,
+        *,
+        idempotency_key: str | None = None,
+        upload: bool = True,
+        upload_model: bool | OnBytes = False,
+        **options: Any,
+    ) -> Job:
+        """Queues a new job with an old one's request, on the weights that its model has now or on `model`.
+
+        The other arguments are those of `submit`, and replace the old job's options.
+        """
+        request, changes = self.job(job).spec, {**options, "model": model}
+        of_old_weights = ["revision"] if model else []
+        of_old_weights += ["parent"] if any(changes.get(name) for name in ("model", "revision", "adapter")) else []
+        kept = {name: value for name, value in request.items() if name not in of_old_weights}
+        return self._submit(kept, changes, idempotency_key, upload, upload_model)
 
     def estimate(self, model: str | PathLike[str], *, upload: bool = True, **options: Any) -> Placement:
         """The memory, disk and time that `submit` would take, and whether a live worker has the room."""
-        return self._connection.call(Placement, "POST", "/jobs/estimate", json=self._body(model, options, upload))
+        body = self._body({}, {**options, "model": model}, upload)
+        return self._connection.call(Placement, "POST", "/jobs/estimate", json=body)
 
     def upload_dataset(self, path: str | PathLike[str]) -> str:
         """Uploads a folder, a table or an archive, and returns the id to give as `dataset`. A bad set is refused."""
@@ -109,11 +125,24 @@ class Client:
         return self._connection.call(Job, "GET", _path(job))
 
     def jobs(
-        self, *, status: Status | None = None, model: str | None = None, limit: int | None = None
+        self,
+        *,
+        status: Status | None = None,
+        model: str | None = None,
+        name: str | None = None,
+        submitted_by: str | None = None,
+        team: str | None = None,
+        search: str | None = None,
+        limit: int | None = None,
     ) -> Iterator[Job]:
         """Newest first, fetched a page at a time. Their results leave the manifest out."""
+        filters = {"status": status, "model": model, "name": name, "submitted_by": submitted_by, "team": team}
         size = min(limit or _PAGE_SIZE, _PAGE_SIZE)
-        return itertools.islice(self._items(Job, "/jobs", status=status, model=model, limit=size), limit)
+        return itertools.islice(self._items(Job, "/jobs", **filters, search=search, limit=size), limit)
+
+    def models(self, *, after: str | None = None, name: str | None = None) -> Iterator[FeedEntry]:
+        """The feed of published models, oldest first. Give an entry's `cursor` as `after` for those after it."""
+        return self._items(FeedEntry, "/models", after=after, name=name, limit=_PAGE_SIZE)
 
     def watch(self, job: Job | str, timeout: float | None = None) -> Iterator[Job]:
         """The job's state, again and again, until it has ended. Past `timeout` seconds it raises TimeoutError."""
@@ -197,10 +226,21 @@ class Client:
         Download(self.artifacts(job), folder, RangeReader(self._connection), connections).run(on_bytes, force)
         return Manifest.model_validate_json((folder / MANIFEST_NAME).read_bytes())
 
-    def _body(self, model: str | PathLike[str], options: dict[str, Any], upload: bool) -> dict[str, Any]:
-        body = nest({**options, "model": model})
-        build_spec(JobSpec, body)  # refuse before any upload
-        return resolve_local_paths(body, Path.cwd(), self.upload_dataset if upload else str)
+    def _submit(
+        self, kept: dict[str, Any], options: dict[str, Any], key: str | None, upload: bool, upload_model: bool | OnBytes
+    ) -> Job:
+        key = key or uuid.uuid4().hex
+        if not (key.isascii() and key.isprintable() and key == key.strip()):
+            raise VlmfarmError(ErrorCode.INVALID_REQUEST, "An idempotency key is ASCII, with no space at either end.")
+        body = self._body(kept, options, upload)
+        if upload_model:
+            body = self._with_uploaded_models(body, upload_model if callable(upload_model) else lambda *_: None)
+        return self._connection.call(Job, "POST", "/jobs", json=body, headers={"Idempotency-Key": key})
+
+    def _body(self, kept: dict[str, Any], options: dict[str, Any], upload: bool) -> dict[str, Any]:
+        """The paths in `kept` are the farm's, and those in `options` may be this machine's."""
+        build_spec(JobSpec, merge(kept, given := nest(options)))  # refuse before any upload
+        return merge(kept, resolve_local_paths(given, Path.cwd(), self.upload_dataset if upload else str))
 
     def _with_uploaded_models(self, body: dict[str, Any], on_bytes: OnBytes) -> dict[str, Any]:
         from vlmfarm.client.model_upload import local_base

@@ -18,6 +18,10 @@ def jobs(
         typer.Option("--status", metavar="STATUS", help="queued, running, succeeded, failed or cancelled."),
     ] = None,
     model: Annotated[str | None, typer.Option("--model", "-m", metavar="MODEL", help="Only this model's.")] = None,
+    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="Only those of this name.")] = None,
+    submitted_by: Annotated[str | None, typer.Option(metavar="TOKEN_NAME", help="Only this token's.")] = None,
+    team: Annotated[str | None, typer.Option("--team", metavar="TEAM", help="Only this team's.")] = None,
+    search: Annotated[str | None, typer.Option(metavar="TEXT", help="Part of a name or a model.")] = None,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="How many to list.")] = 50,
     as_json: Json = False,
     url: Url = None,
@@ -27,8 +31,25 @@ def jobs(
     from vlmfarm.terminal.jobs import print_jobs
     from vlmfarm.terminal.text import print_json
 
+    filters = {"model": model, "name": name, "submitted_by": submitted_by, "team": team, "search": search}
     with Client(url) as client:
-        (print_json if as_json else print_jobs)(list(client.jobs(status=status, model=model, limit=limit)))
+        (print_json if as_json else print_jobs)(list(client.jobs(status=status, limit=limit, **filters)))
+
+
+@app.command(rich_help_panel=PANEL)
+def models(
+    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="Only this name's versions.")] = None,
+    after: Annotated[str | None, typer.Option(metavar="CURSOR", help="Only the entries after this one.")] = None,
+    as_json: Json = False,
+    url: Url = None,
+) -> None:
+    """List the published models, oldest first."""
+    from vlmfarm.client import Client
+    from vlmfarm.terminal.results import print_models
+    from vlmfarm.terminal.text import print_json
+
+    with Client(url) as client:
+        (print_json if as_json else print_models)(list(client.models(after=after, name=name)))
 
 
 @app.command(rich_help_panel=PANEL)
@@ -45,23 +66,21 @@ def show(job_id: JobId, wait: Wait = False, as_json: Json = False, url: Url = No
 def logs(
     job_id: JobId,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job has ended.")] = False,
-    events: Annotated[bool, typer.Option("--events", help="Show the job's events, not the engine's output.")] = False,
+    events: Annotated[bool, typer.Option("--events", help="Only the job's events.")] = False,
+    engine: Annotated[bool, typer.Option("--engine", help="Only the engine's output.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the events, as a JSON object to a line.")] = False,
     url: Url = None,
 ) -> None:
-    """Print a job's log."""
+    """Print what happened to a job, and then what its engine wrote."""
     from vlmfarm.client import Client
     from vlmfarm.terminal.jobs import finish, print_event
     from vlmfarm.terminal.text import print_json, printable
 
     with Client(url) as client:
-        if as_json:
+        if as_json or events or not engine:
             for event in client.events(job_id, follow=follow):
-                print_json(event, one_line=True)
-        elif events:
-            for event in client.events(job_id, follow=follow):
-                print_event(event)
-        else:
+                print_json(event, one_line=True) if as_json else print_event(event)
+        if not as_json and (engine or not events):
             for text in client.logs(job_id, follow=follow):
                 print(printable(text), end="", flush=True)
         if follow:

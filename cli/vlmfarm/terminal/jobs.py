@@ -1,5 +1,7 @@
 """Jobs and workers, as the commands show them."""
 
+from textwrap import shorten
+
 import typer
 from rich.filesize import decimal
 from rich.text import Text
@@ -51,7 +53,7 @@ def wait_with_progress(client: Client, job: Job) -> Job:
                     progress.notice(event.message)
             if state.status in ("queued", "running"):
                 stage = state.stage if state.status == "running" and state.stage else state.status
-                progress.update(stage, state.progress, state.waiting or state.message)
+                progress.update(stage, state.progress, state.why_queued or state.message)
         if state.status != "succeeded":
             progress.abandon_stage()
     return state
@@ -81,7 +83,7 @@ def print_job(job: Job) -> None:
             ("Team", job.team),
             ("Status", job.status + running),
             ("Held", f"until `vlmfarm release {job.id}`" if job.held else None),
-            ("Waiting", job.waiting),
+            ("Waiting", job.why_queued),
             ("Attempt", f"{job.attempt}, on {job.worker}" if job.worker else job.attempt or None),
             ("Sent", clock(job.created_at) + (f" by {job.submitted_by}" if job.submitted_by else "")),
             ("Ended", job.finished_at and clock(job.finished_at)),
@@ -97,7 +99,8 @@ def print_job(job: Job) -> None:
 
 def print_result(job: Job) -> None:
     if job.result and job.result.manifest:
-        print_bundle(job.result.manifest, job.result.uri)
+        print_bundle(job.result.manifest, job.result.uri, is_shared=job.result.shared)
+        print_fields([("Shared", f"with job {job.result.made_by}, which made it" if job.result.shared else None)])
 
 
 def print_jobs(jobs: list[Job]) -> None:
@@ -118,8 +121,8 @@ def _outcome(job: Job) -> str:
         return f"{decimal(job.result.size)}, KL {job.result.kl:.3g}{', held' * job.held}"
     if job.status == "running":
         return f"{job.stage or 'starting'} {job.progress:.0%}"
-    if job.status == "queued" and job.waiting:
-        return "no worker fits"
+    if job.why_queued:
+        return shorten(job.why_queued, 44, placeholder="...")
     return job.error.code if job.error else ""
 
 
@@ -159,5 +162,6 @@ def print_estimate(model: str, placement: Placement) -> None:
             ("Disk", decimal(placement.disk)),
             ("Time", f"about {duration(placement.seconds)} on {placement.cores} cores"),
             ("Workers", "a live one has the room" if placement.fits else placement.waiting),
+            ("Error", placement.error and f"the job would fail: {placement.error.message}"),
         ]
     )

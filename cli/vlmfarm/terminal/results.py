@@ -7,24 +7,98 @@ from textwrap import shorten
 from rich.filesize import decimal
 from rich.text import Text
 
-from vlmfarm.terminal.text import duration, out, print_fields, print_note, printable
+from vlmfarm.terminal.text import clock, duration, err, out, print_fields, print_note, print_table, printable
 from vlmfarm_core.inspection import SetListing
-from vlmfarm_core.manifest import VERDICT_MEANINGS, Evaluation, Manifest, Quality
+from vlmfarm_core.jobs import FeedEntry, Job
+from vlmfarm_core.manifest import Evaluation, Manifest, Quality
 
 _SHOWN_CHARACTERS = 400
 
 
-def print_bundle(manifest: Manifest, location: str) -> None:
+def print_bundle(manifest: Manifest, location: str, *, is_shared: bool = False) -> None:
     passed = sum(check.passed for check in manifest.checks)
     print_fields(
         [
             ("Bundle", location),
             ("Size", f"{decimal(manifest.size)}, from {decimal(manifest.source.weights_size)} of weights"),
             *_quality_fields(manifest.quality),
+            ("Speed", _speed(manifest)),
             ("Checks", f"{passed} of {len(manifest.checks)} passed"),
-            ("Time", duration(sum(manifest.timings.values()))),
+            ("Time", None if is_shared else duration(sum(manifest.timings.values()))),
         ]
     )
+
+
+def print_comparison(jobs: list[Job]) -> None:
+    """A row for each job of a batch. Sets of scored samples get numbers, since figures compare only within one."""
+    header = [
+        "JOB",
+        "NAME",
+        "VERDICT",
+        "SIZE",
+        "KL",
+        "ACCURACY (FLOAT)",
+        "FIRST TOKEN",
+        "TOKENS/S",
+        "SCORED ON",
+        "RECIPE",
+    ]
+    sets: dict[tuple[object, ...], int] = {}
+    rows = []
+    for job in jobs:
+        figures = [job.error.code if job.error else job.status, *[""] * 6]
+        if manifest := job.result and job.result.manifest:
+            quality, speed = manifest.quality, manifest.speed
+            number = sets.setdefault((manifest.source.revision, quality.digest), len(sets) + 1)
+            figures = [
+                quality.verdict or "none",
+                decimal(manifest.size),
+                f"{quality.kl:.3g} ± {quality.kl_error:.2g}",
+                f"{quality.accuracy.bundle:.1%} ({quality.accuracy.float_model:.1%})" if quality.accuracy else "-",
+                f"{speed.first_token_seconds:.2f} s" if speed else "-",
+                f"{speed.tokens_per_second:.1f}" if speed and speed.tokens_per_second else "-",
+                f"set {number}: {quality.samples} samples",
+            ]
+        rows.append([job.id, job.name or job.model, *figures, _recipe(job)])
+    print_table(header, rows)
+    if len(sets) > 1:
+        err.print("Quality compares only within one set: the others have other samples or another model.")
+
+
+def print_models(entries: list[FeedEntry]) -> None:
+    if not entries:
+        err.print("No published models.")
+        return
+    print_table(
+        ["CURSOR", "NAME", "VERSION", "VERDICT", "SIZE", "PUBLISHED", "JOB", "URI"],
+        (
+            [
+                e.cursor,
+                e.name,
+                str(e.version),
+                e.quality.verdict or "none",
+                decimal(e.size),
+                clock(e.published_at),
+                e.lineage.job_id,
+                e.uri,
+            ]
+            for e in entries
+        ),
+    )
+
+
+def _recipe(job: Job) -> str:
+    """The options that the job named."""
+    sections = (job.spec.get(section) for section in ("quantization", "quality"))
+    options = [item for section in sections if isinstance(section, dict) for item in section.items()]
+    return ", ".join(f"{name} {value}" for name, value in options if name != "dataset") or "default"
+
+
+def _speed(manifest: Manifest) -> str | None:
+    if (speed := manifest.speed) is None:
+        return None
+    then = f", then {speed.tokens_per_second:.1f} tokens a second" if speed.tokens_per_second else ""
+    return f"first token in {speed.first_token_seconds:.2f} s{' with a picture' if speed.pictures else ''}{then}"
 
 
 def print_evaluation(evaluation: Evaluation) -> None:
@@ -37,10 +111,7 @@ def print_evaluation(evaluation: Evaluation) -> None:
 
 
 def _quality_fields(quality: Quality) -> list[tuple[str, object]]:
-    """A bundle of 0.1.0 has no verdict."""
-    verdict = quality.verdict and f"{quality.verdict}. {VERDICT_MEANINGS[quality.verdict]}"
-    if quality.decided is False:
-        verdict = f"{verdict} The intervals still reach into another verdict."
+    verdict = f"{quality.verdict or 'none'}. {quality.in_words}"
     figures = (
         f"KL {quality.kl:.3g} ± {quality.kl_error:.2g} from the float model, top-1 agreement {quality.top1:.1%}, "
         f"on {quality.scored_on}"

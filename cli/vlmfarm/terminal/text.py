@@ -1,5 +1,6 @@
 """Plain text for the terminal. Users' text is never read as markup or as an escape sequence."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 from datetime import datetime
@@ -54,3 +55,11 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> 
 
 def print_note(label: str, message: str, style: str) -> None:
     err.print(Text.assemble((f"{label}: ", style), printable(message)))
+
+
+def print_error(code: str, message: str, as_json: bool) -> None:
+    """On standard error, for a command whose result is on standard output."""
+    if as_json:
+        err.print(json.dumps({"error": {"code": code, "message": message}}))
+    else:
+        print_note("Error", message, "bold red")

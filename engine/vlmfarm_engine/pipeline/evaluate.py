@@ -24,9 +24,8 @@ from vlmfarm_engine.samples.selection import BUILTIN, Selection, select_samples
 from vlmfarm_engine.stages.context import JobContext
 from vlmfarm_engine.stages.fetch.model import ResolvedModel, resolve_model
 from vlmfarm_engine.stages.fetch.stage import fetch
-from vlmfarm_engine.stages.verify.accuracy import word_score
 from vlmfarm_engine.stages.verify.float_answers import FloatAnswers
-from vlmfarm_engine.stages.verify.quality import QualityMeter, Scored
+from vlmfarm_engine.stages.verify.quality import QualityMeter, words_kept
 from vlmfarm_engine.stages.verify.verdicts import Requirements
 from vlmfarm_engine.system.cache import Cache
 from vlmfarm_engine.system.errors import resource_errors
@@ -76,7 +75,7 @@ def evaluate(request: EngineRequest, manifest: Manifest | None, listener: Listen
             ) from None
         finally:
             runner.release()
-    examples = [one.example for one in sorted(measured.scored, key=_agreement)]
+    examples = sorted((one.example for one in measured.scored), key=words_kept)
     for fault in measured.runaways:
         tracker.notice(f"{fault.capitalize()}.")
     return Evaluation(model=request.spec.model, quality=measured.quality, examples=examples, notices=tracker.notices)
@@ -121,8 +120,3 @@ def _require_same_model(bundle: Family, source: Family, name: str) -> None:
     if shape(bundle) != shape(source):
         message = f"The bundle was not made from {name}: it is a {shape(bundle)}, and that model a {shape(source)}."
         raise VlmfarmError(ErrorCode.INVALID_REQUEST, message)
-
-
-def _agreement(scored: Scored) -> float:
-    kept, words = word_score(scored.example.float_answer, scored.example.answer)
-    return kept / words

@@ -72,4 +72,4 @@ def build_bundle(
 
     tracker.enter("publish", "Writing the report and the manifest")
     manifest = build_manifest(plan, family, calibration, layers, repairs, findings, tracker)
-    return publish(bundle, manifest, findings.pictures, tracker.timings)
+    return publish(bundle, manifest, [pictures for _, pictures in findings.examples], tracker.timings)

@@ -46,7 +46,7 @@ def build_manifest(
         checks=findings.checks,
         repairs=repairs,
         runtimes=findings.runtimes,
-        examples=findings.examples,
+        examples=[example for example, _ in findings.examples],
         notices=tracker.notices,
         timings=tracker.timings(),
         expected_timings={stage: round(seconds, 3) for stage, seconds in plan.costs.seconds().items()},

@@ -47,6 +47,7 @@ def claim(session: Session, settings: Settings, job_id: str, worker: str, memory
         status="running",
         attempt=JobRow.attempt + 1,
         worker=worker,
+        message="",
         started_at=func.coalesce(JobRow.started_at, now()),
     )
     if job is None:
@@ -148,7 +149,9 @@ def retry_or_fail(session: Session, settings: Settings, job: JobRow, error: Vlmf
         transitions.fail(session, job, error.code, f"{error.message} That was the last of {job.failures} attempts.")
     else:
         delay = leases.back_off(settings, job.failures, error.wait_seconds)
-        transitions.requeue(session, job, error.code, f"{error.code}: {error.message} Next try in {delay:g} s.", delay)
+        cause = f"{error.code}: {error.message}"
+        transitions.requeue(session, job, error.code, f"{cause} Next try in {delay:g} s.", delay)
+        job.message = transitions.short_and_storable(cause)
 
 
 def _holding(database: Database, lease: Lease) -> AbstractContextManager[tuple[Session, JobRow]]:

@@ -23,8 +23,12 @@ def storable(text: str) -> str:
     return redact(text).replace("\0", "")  # PostgreSQL's text cannot hold it
 
 
+def short_and_storable(message: str) -> str:
+    return storable(message)[:_LONGEST_MESSAGE]
+
+
 def add_event(session: Session, job: JobRow, kind: EventKind, message: str = "") -> None:
-    message = storable(message)[:_LONGEST_MESSAGE]
+    message = short_and_storable(message)
     session.add(
         EventRow(job_id=job.id, kind=kind, attempt=job.attempt, stage=job.stage, progress=job.progress, message=message)
     )
@@ -54,7 +58,7 @@ def release(session: Session, job: JobRow, message: str) -> None:
 
 
 def fail(session: Session, job: JobRow, code: ErrorCode, message: str) -> None:
-    job.error = JobError(code=code, message=storable(message)[:_LONGEST_MESSAGE]).model_dump(mode="json")
+    job.error = JobError(code=code, message=short_and_storable(message)).model_dump(mode="json")
     _close_attempt(session, job, code)
     counters.add(session, counters.JOB_FAILURES, code)
     _end(session, job, "failed", message)

@@ -1,19 +1,19 @@
 """Jobs, their events, logs and results, as the API shows them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import get_args
 
-from sqlalchemy import func, select
+from sqlalchemy import func, or_, select
 from sqlalchemy.orm import Session, defer
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
-from vlmfarm_core.jobs import Job, JobEvent, JobResult, Page, QueueSummary, Status
+from vlmfarm_core.jobs import Job, JobEvent, JobPage, JobResult, Page, QueueSummary, Status
 from vlmfarm_core.manifest import Manifest, StageTimings
 from vlmfarm_storage.clock import now
 from vlmfarm_storage.database import Database
-from vlmfarm_storage.records import deliveries, teams
-from vlmfarm_storage.records.workers import live_rooms, why_none_fits
-from vlmfarm_storage.tables import EventRow, JobRow, LogRow, ResultRow, TeamRow
+from vlmfarm_storage.records import deliveries
+from vlmfarm_storage.records.queue_places import Place, places_of
+from vlmfarm_storage.tables import EventRow, JobRow, LogRow, ResultRow
 
 _COLUMNS_SHOWN = [name for name in Job.model_fields if name in JobRow.__table__.columns]
 _LOG_CHUNKS_AT_ONCE = 10_000
@@ -27,9 +27,7 @@ def find_job(session: Session, job_id: str, lock: bool = False) -> JobRow:
 
 def describe(session: Session, job: JobRow) -> Job:
     result = session.get(ResultRow, job.result_id) if job.result_id else None
-    shown = _job(job, result, live_rooms(session) if job.status == "queued" else [], with_manifest=True)
-    if job.status == "queued" and not shown.waiting:
-        shown.waiting = teams.why_no_room_in_store(session, session.get_one(TeamRow, job.team))
+    shown = _job(job, result, places_of(session, [job]).get(job.id), with_manifest=True)
     shown.deliveries = deliveries.of_job(session, job.id)
     return shown
 
@@ -39,17 +37,31 @@ def get_job(database: Database, job_id: str) -> Job:
         return describe(session, find_job(session, job_id))
 
 
-def list_jobs(database: Database, after: str | None, limit: int, **filters: str | None) -> Page[Job]:
-    """Newest first."""
-    query = select(JobRow, ResultRow).outerjoin(ResultRow).options(defer(ResultRow.manifest))
-    query = query.where(*(getattr(JobRow, name) == value for name, value in filters.items() if value is not None))
-    if after:
-        query = query.where(JobRow.id < after)
+def list_jobs(
+    database: Database,
+    after: str | None,
+    limit: int,
+    before: str | None = None,
+    search: str | None = None,
+    **filters: str | None,
+) -> JobPage:
+    """Newest first. `search` is part of a name or a model, or a whole id."""
+    wanted = [getattr(JobRow, name) == value for name, value in filters.items() if value is not None]
+    if search := (search or "").strip():
+        parts = (column.icontains(search, autoescape=True) for column in (JobRow.name, JobRow.model))
+        wanted.append(or_(*parts, JobRow.id == search))
+    query = select(JobRow, ResultRow).outerjoin(ResultRow).options(defer(ResultRow.manifest)).where(*wanted)
     with database.read() as session:
+        if before:  # Too near the top for a whole page, it gives the first.
+            newer = select(JobRow.id).where(*wanted, JobRow.id > before).order_by(JobRow.id)
+            after = session.scalar(newer.offset(limit).limit(1))
+        if after:
+            query = query.where(JobRow.id < after)
         rows = session.execute(query.order_by(JobRow.id.desc()).limit(limit + 1)).all()
-        rooms = live_rooms(session)
-    jobs = [_job(job, result, rooms, with_manifest=False) for job, result in rows[:limit]]
-    return Page[Job](items=jobs, next=jobs[-1].id if len(rows) > limit else None)
+        places = places_of(session, (job for job, _ in rows))
+    jobs = [_job(job, result, places.get(job.id), with_manifest=False) for job, result in rows[:limit]]
+    previous = (jobs[0].id if jobs else after) if after else None
+    return JobPage(items=jobs, next=jobs[-1].id if len(rows) > limit else None, previous=previous)
 
 
 def list_events(database: Database, job_id: str, after: int, limit: int) -> Page[JobEvent]:
@@ -115,17 +127,23 @@ def summarize_queue(database: Database) -> QueueSummary:
     )
 
 
-def _job(job: JobRow, result: ResultRow | None, rooms: Sequence[tuple[int, int]], with_manifest: bool) -> Job:
+def _job(job: JobRow, result: ResultRow | None, place: Place | None, with_manifest: bool) -> Job:
     fields = {name: getattr(job, name) for name in _COLUMNS_SHOWN}
     return Job(
         **fields,
         metadata=job.spec.get("metadata", {}),
-        waiting=why_none_fits(rooms, job.memory or 0, job.disk or 0) if job.status == "queued" else None,
+        waiting=place.waiting if place else None,
+        why_queued=place.why_queued if place else None,
         result=_result(job, result, with_manifest) if result else None,
     )
 
 
 def _result(job: JobRow, result: ResultRow, with_manifest: bool) -> JobResult:
-    fields = {name: getattr(result, name) for name in ("uri", "size", "kl", "top1")}
     manifest = Manifest.model_validate_json(result.manifest) if with_manifest else None
-    return JobResult.model_validate(fields | {"shared": result.id != job.id, "manifest": manifest})
+    return JobResult(
+        **{name: getattr(result, name) for name in ("uri", "size", "kl", "top1")},
+        shared=result.id != job.id,
+        made_by=result.id,
+        summary=manifest.quality.in_words if manifest else None,
+        manifest=manifest,
+    )

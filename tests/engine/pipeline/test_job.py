@@ -24,6 +24,7 @@ from vlmfarm_engine.models.graphs.weights import graph_weights
 from vlmfarm_engine.pipeline.run import run as run_engine
 from vlmfarm_engine.stages.calibrate import sequences
 from vlmfarm_engine.stages.export.stage import ExportRunner
+from vlmfarm_engine.stages.verify.quality import words_kept
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +55,13 @@ def test_the_manifest_lists_every_file_and_stage(first):
     assert list(dict.fromkeys(event.stage for event in progress)) == list(manifest.timings) == stages
     assert list(manifest.expected_timings) == stages
     assert [event.progress for event in progress] == sorted(event.progress for event in progress)
+
+
+def test_the_report_has_the_bundles_size_and_the_answers_that_differ_most_come_first(first):
+    bundle, manifest, _ = first
+    assert f"<b>{manifest.size / 1e6:.1f} MB</b>" in (bundle / "report.html").read_text()
+    kept = list(map(words_kept, manifest.examples))
+    assert kept == sorted(kept) != []
 
 
 def form(weight):

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from vlmfarm_core.spec import LEAST_BITS, Quantization
-from vlmfarm_engine.stages.compress.plan import GROUP_SIZES, Plan, backup_grid
+from vlmfarm_core.spec import GROUP_SIZES, LEAST_BITS, Quantization
+from vlmfarm_engine.stages.compress.plan import Plan, backup_grid
 from vlmfarm_engine.stages.compress.solver.quantized import Grid
 
 # Halving a group narrows its range, and so takes about a fifth off the squared error.

@@ -11,13 +11,13 @@ from openvino import opset13 as ops
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.manifest import Layer
-from vlmfarm_core.spec import FIXED_GROUP_SIZES, NNCF_ALGORITHMS, Quantization
+from vlmfarm_core.spec import FIXED_GROUP_SIZES, GROUP_SIZES, NNCF_ALGORITHMS, Quantization
 from vlmfarm_engine.compat.nncf import compress_weights_quietly, recording_awq_targets
 from vlmfarm_engine.compat.openvino import decompression_of
 from vlmfarm_engine.models.families.base.feeder import GraphFeeder
 from vlmfarm_engine.models.graphs.weights import Weight, graph_weights
 from vlmfarm_engine.models.prompt import Prompt
-from vlmfarm_engine.stages.compress.plan import GROUP_SIZES, largest_group_size
+from vlmfarm_engine.stages.compress.plan import largest_group_size
 from vlmfarm_engine.stages.export.activations import quantize_activations
 
 _FLOAT_FORMATS: dict[str, type[np.floating[Any]]] = {"fp32": np.float32, "fp16": np.float16}

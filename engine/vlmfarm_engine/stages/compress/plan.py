@@ -3,12 +3,11 @@
 from collections.abc import Collection
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
-from vlmfarm_core.spec import CODEBOOK_FORMATS, FIXED_GROUP_SIZES, PER_CHANNEL, SOLVER_BITS, Quantization
+from vlmfarm_core.spec import CODEBOOK_FORMATS, FIXED_GROUP_SIZES, GROUP_SIZES, PER_CHANNEL, SOLVER_BITS, Quantization
 from vlmfarm_engine.stages.compress.solver.quantized import Grid
 
 Plan = dict[str, Grid]
 
-GROUP_SIZES = (128, 64, 32, 16)
 _DEFAULT_GROUP_SIZES = FIXED_GROUP_SIZES | dict.fromkeys(CODEBOOK_FORMATS, PER_CHANNEL) | {"int3": 64, "int2": 64}
 _GATE_NARROWNESS = 16
 
@@ -36,14 +35,5 @@ def first_grid(rows: int, columns: int, recipe: Quantization) -> Grid:
 
 
 def check_group_size(widths: Collection[int], recipe: Quantization) -> None:
-    """Refuses a group size that does not divide the inputs of every projection."""
-    if recipe.group_size in (None, PER_CHANNEL) or recipe.group_size_fallback in ("adjust", "ignore"):
-        return
-    if misfits := [width for width in sorted(widths) if width % recipe.group_size]:
-        fitting = [str(size) for size in GROUP_SIZES if not any(width % size for width in widths)]
-        raise VlmfarmError(
-            ErrorCode.INVALID_REQUEST,
-            f"A group size of {recipe.group_size} does not divide the language model's layers that are "
-            f"{' and '.join(map(str, misfits))} wide. Sizes that fit: {', '.join([*fitting, '-1 (per channel)'])}. "
-            "Or give no group size, and each layer gets the largest that fits it.",
-        )
+    if cause := recipe.why_groups_misfit(widths):
+        raise VlmfarmError(ErrorCode.INVALID_REQUEST, cause)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jinja2
 
-from vlmfarm_core.manifest import VERDICT_MEANINGS, Manifest
+from vlmfarm_core.manifest import Manifest
 from vlmfarm_engine.models.graphs.files import model_graphs, part_name
 from vlmfarm_engine.samples.sample import Picture
 from vlmfarm_engine.stages.publish.plot import layer_plot
@@ -30,17 +30,17 @@ def write_report(bundle: Path, manifest: Manifest, thumbnails: Sequence[Sequence
         keep_trailing_newline=True,
     )
     templates.filters.update(plain=_plain_markdown)
-    values = {
+    values: dict[str, object] = {
         "manifest": manifest,
-        "meanings": VERDICT_MEANINGS,
         "parts": parts,
-        "size": sum(parts.values()),
         "plot": layer_plot(manifest.layers),
         "thumbnails": thumbnails,
         "by_genai": any(figures.runtime.startswith("GenAI") for figures in manifest.runtimes),
     }
-    for name in (REPORT, MODEL_CARD):
-        (bundle / name).write_text(templates.get_template(name).render(values), encoding="utf-8")
+    for _ in range(2):  # The bundle's size includes these two files.
+        values["size"] = sum(path.stat().st_size for path in bundle.rglob("*") if path.is_file())
+        for name in (REPORT, MODEL_CARD):
+            (bundle / name).write_text(templates.get_template(name).render(values), encoding="utf-8")
 
 
 def thumbnail(picture: Picture) -> str:

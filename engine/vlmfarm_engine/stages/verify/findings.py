@@ -19,9 +19,8 @@ class Findings:
     quality: Quality | None = None
     """None when a check failed before it was measured."""
     runtimes: list[RuntimeFigures] = field(default_factory=list)
-    examples: list[Example] = field(default_factory=list)
-    pictures: list[Sequence[Picture]] = field(default_factory=list)
-    """Those of each example, for the report."""
+    examples: list[tuple[Example, Sequence[Picture]]] = field(default_factory=list)
+    """With their pictures, for the report. Those whose answers differ most come first."""
 
     @property
     def passed(self) -> bool:

@@ -157,3 +157,8 @@ def example_of(family: Family, sample: Sample, float_reply: Reply, reply: Reply)
         float_answer=answer_text(family, float_reply.tokens, with_markup=True),
         answer=answer_text(family, reply.tokens, with_markup=True),
     )
+
+
+def words_kept(example: Example) -> float:
+    kept, words = word_score(example.float_answer, example.answer)
+    return kept / words

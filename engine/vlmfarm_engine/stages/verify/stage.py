@@ -1,17 +1,19 @@
 """The verify stage."""
 
+from bisect import insort
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from vlmfarm_core.manifest import Check
+from vlmfarm_core.manifest import Check, Example
 from vlmfarm_engine.models.families.base.family import open_family
 from vlmfarm_engine.models.graphs.compiled import EXACT
 from vlmfarm_engine.models.runtimes.graph_model import GraphModel
 from vlmfarm_engine.models.runtimes.paged_conversion import converted_decoder
 from vlmfarm_engine.models.runtimes.paged_runner import PagedRunner
 from vlmfarm_engine.models.runtimes.serving import NotFiniteError, ServingError
+from vlmfarm_engine.samples.sample import Sample
 from vlmfarm_engine.samples.selection import BUILTIN
 from vlmfarm_engine.stages.context import JobContext
 from vlmfarm_engine.stages.verify.baseline import Baseline
@@ -19,7 +21,7 @@ from vlmfarm_engine.stages.verify.files import check_files, check_processor, che
 from vlmfarm_engine.stages.verify.findings import Findings, check_result
 from vlmfarm_engine.stages.verify.gate import failed_to_serve
 from vlmfarm_engine.stages.verify.paging import PagingProbe, check_paged_nodes
-from vlmfarm_engine.stages.verify.quality import Measurement, example_of
+from vlmfarm_engine.stages.verify.quality import Measurement, example_of, words_kept
 from vlmfarm_engine.stages.verify.runaways import count_runaways
 from vlmfarm_engine.stages.verify.weights import check_magnitudes, check_precision, read_weights
 
@@ -110,9 +112,9 @@ def _measure(runner: PagedRunner, baseline: Baseline, findings: Findings, contex
     ]
     findings.repairable = not findings.passed
     if baseline.spec.quality.publish_samples or baseline.selection.verification_name == BUILTIN:
-        for one in [one for one in measurement.scored if one.sample != baseline.selection.pictured][:_SHOWN_SAMPLES]:
-            findings.examples.append(one.example)
-            findings.pictures.append(one.sample.pictures)
+        others = [one for one in measurement.scored if one.sample != baseline.selection.pictured]
+        for one in sorted(others, key=lambda one: words_kept(one.example))[:_SHOWN_SAMPLES]:
+            _show(findings, one.example, one.sample)
 
 
 def _run_gate(runner: PagedRunner, baseline: Baseline, findings: Findings) -> None:
@@ -123,5 +125,8 @@ def _run_gate(runner: PagedRunner, baseline: Baseline, findings: Findings) -> No
     for case, reply in zip(baseline.gate.cases, outcomes[0].replies, strict=False):
         if not case.long:
             float_reply = baseline.float_answers.reply(case.sample)
-            findings.examples.append(example_of(baseline.source, case.sample, float_reply, reply))
-            findings.pictures.append(case.sample.pictures)
+            _show(findings, example_of(baseline.source, case.sample, float_reply, reply), case.sample)
+
+
+def _show(findings: Findings, example: Example, sample: Sample) -> None:
+    insort(findings.examples, (example, sample.pictures), key=lambda shown: words_kept(shown[0]))

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.browser import chromium
 from tests.support.inputs import builtin_checks
 from vlmfarm_core.manifest import Manifest
 from vlmfarm_engine.stages.publish.report import thumbnail, write_report
@@ -108,3 +109,15 @@ def test_the_published_schema_is_the_manifests():
     assert json.loads(published.read_text(encoding="utf-8")) == Manifest.model_json_schema(), (
         "Write it again with the command in docs/bundle.md."
     )
+
+
+def test_on_a_phone_the_report_shows_everything_at_a_readable_size(bundle):
+    write_report(bundle, manifest())
+
+    with chromium() as browser:
+        page = browser.new_page(viewport={"width": 390, "height": 800})
+        page.goto((bundle / "report.html").as_uri())
+        assert page.evaluate("document.documentElement.scrollWidth") <= 390
+        assert page.get_by_text("decoder layer").bounding_box()["height"] >= 12
+        for words in ("120.5", "700.0 MB", "A kitten."):
+            assert page.get_by_text(words).bounding_box()["height"] < 30
