@@ -4,6 +4,7 @@ The 5 GB bundle takes several minutes and 16 GB of disk, which is freed at the e
 """
 
 import argparse
+import json
 import shutil
 import statistics
 import subprocess
@@ -19,7 +20,7 @@ from sqlalchemy import insert, select, text
 from benchmarks.measure import measure
 from tests.support.browser import chromium
 from tests.support.farm import Farm, running_cluster
-from vlmfarm_storage.tables import JobRow, LogRow
+from vlmfarm_storage.tables import JobRow, LogRow, ResultRow
 
 VLMFARM = [sys.executable, "-m", "vlmfarm"]
 # boto3's own parallel download, with its defaults: ten threads, parts of 8 MB. It checks no checksum.
@@ -80,15 +81,28 @@ def time_pull(farm, megabytes):
     print(f"{megabytes} MB: {runs}; ratio {ratio:.2f}; pull's memory {memory / 1e6:.0f} MB")
 
 
+def another_bundle(result, result_id):
+    manifest = json.loads(result["manifest"])
+    manifest["files"][0] |= {"sha256": result_id, "size": 10**6 + int(result_id, 16)}
+    return {"id": result_id, "prefix": result_id, "manifest": json.dumps(manifest)}
+
+
 def time_lists_and_pages(farm, page, scale):
     """Adds 1,000 jobs, 20 of them of one model, and a log of 100 kB, each times `scale`."""
-    model = farm.model(report="<h1>Report</h1>")
+    manifest = json.loads((Path(__file__).parents[1] / "tests/released/0.1.0/manifest.json").read_bytes())
+    quality = manifest["quality"] | {"digest": "same"}
+    model = farm.model(report="<h1>Report</h1>", manifest={"layers": manifest["layers"], "quality": quality})
     job_id = farm.wait(farm.submit(model))["id"]
     with farm.database.write() as session:
         job = dict(session.execute(select(JobRow.__table__).filter_by(id=job_id)).mappings().one())
         session.execute(text("DELETE FROM jobs WHERE id LIKE '0000%'"))
-        models = [str(model) if number < 20 * scale - 1 else "org/other" for number in range(1000 * scale)]
-        session.execute(insert(JobRow), [job | {"id": f"{n:024x}", "model": name} for n, name in enumerate(models)])
+        session.execute(text("DELETE FROM results WHERE id LIKE '0000%'"))
+        result = dict(session.execute(select(ResultRow.__table__).filter_by(id=job_id)).mappings().one())
+        ids = [f"{number:024x}" for number in range(1000 * scale)]
+        compared, others = ids[: 20 * scale - 1], ids[20 * scale - 1 :]
+        session.execute(insert(ResultRow), [result | another_bundle(result, one) for one in compared])
+        session.execute(insert(JobRow), [job | {"id": one, "result_id": one} for one in compared])
+        session.execute(insert(JobRow), [job | {"id": one, "model": "org/other"} for one in others])
         session.execute(insert(LogRow), [{"job_id": job_id, "text": ("word " * 19 + "end.\n") * 10}] * 100 * scale)
     print(f"{1000 * scale} jobs, {20 * scale} results of one model, a log of {100 * scale} kB:")
     print(f"  jobs: {median(command(farm, *VLMFARM, 'jobs')):.2f} s")
@@ -99,7 +113,7 @@ def time_lists_and_pages(farm, page, scale):
         page.goto(f"{farm.url}/#/{address}")
         page.wait_for_function(f"() => document.querySelector('{last_drawn}')")
 
-    pages = {"": "table", "new": "form", f"job?id={job_id}": "#log", f"compare?model={model}": "svg"}
+    pages = {"": "table", "new": "fieldset", f"job?id={job_id}": "#log", f"compare?model={model}": "svg"}
     for address, last_drawn in pages.items():
         print(f"  page /{address.partition('?')[0]}: {median(partial(load, address, last_drawn)):.2f} s")
 

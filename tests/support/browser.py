@@ -10,6 +10,9 @@ from playwright.sync_api import sync_playwright
 _NO_TRAFFIC_OF_ITS_OWN = ["--disable-background-networking", "--disable-component-update", "--no-proxy-server"]
 
 
+TOKEN = "an-admin-token-for-tests"
+
+
 @contextmanager
 def chromium():
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -19,3 +22,7 @@ def chromium():
         browser = playwright.chromium.launch(executable_path=program, args=["--disable-gpu", *_NO_TRAFFIC_OF_ITS_OWN])
         yield browser
         browser.close()
+
+
+def region(page, name):
+    return page.get_by_role("region", name=name, exact=True)

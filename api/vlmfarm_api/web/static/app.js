@@ -1,8 +1,8 @@
-// Chooses the view from the address. A view gets `main`, and a signal that fires when the user leaves it.
+// Chooses the view from the address. A view gets `main`, a signal that fires when the user leaves it, and the user.
 
-import { token } from "./api.js";
+import { call, token } from "./api.js";
 import { h } from "./dom.js";
-import { showTrouble } from "./poll.js";
+import { poll } from "./poll.js";
 import { showCompare } from "./views/compare.js";
 import { showJob } from "./views/job.js";
 import { showNewJob } from "./views/new-job.js";
@@ -23,7 +23,6 @@ let visit = new AbortController();
 function leave() {
   visit.abort();
   visit = new AbortController();
-  showTrouble("");
   main.replaceChildren();
   return visit.signal;
 }
@@ -37,8 +36,11 @@ async function route() {
   for (const link of document.querySelectorAll("header nav a")) {
     link.ariaCurrent = link.hash === `#${path}` ? "page" : null;
   }
+  restoreScroll(signal);
   try {
-    await view(main, new URLSearchParams(search), signal);
+    const me = await poll(signal, 2000, () => call("me", { signal }));
+    document.body.classList.toggle("read-only", me.scope === "read");
+    await view(main, new URLSearchParams(search), signal, me);
   } catch (error) {
     if (signal.aborted) return;
     leave();
@@ -47,13 +49,26 @@ async function route() {
   }
 }
 
+/** After Back, the page reaches its old height only once its data has come. */
+function restoreScroll(signal) {
+  const top = history.state?.top ?? 0;
+  const watcher = new ResizeObserver(() => {
+    scrollTo(0, top);
+    if (scrollY >= top - 1) watcher.disconnect();
+  });
+  watcher.observe(main);
+  for (const event of ["wheel", "touchmove", "keydown"]) addEventListener(event, () => watcher.disconnect(), { signal });
+  signal.addEventListener("abort", () => watcher.disconnect());
+}
+
+history.scrollRestoration = "manual";
+for (const event of ["click", "scrollend"]) addEventListener(event, () => history.replaceState({ top: scrollY }, ""), true);
 signOut.addEventListener("click", () => {
   token.clear();
   route();
 });
 addEventListener("hashchange", () => {
   main.focus({ preventScroll: true });
-  scrollTo(0, 0);
   route();
 });
 route();

@@ -1,8 +1,10 @@
 const UNITS = ["B", "kB", "MB", "GB", "TB"];
 
-export function bytes(count, digits = 3) {
+/** With one decimal, as the report and the command line give it. */
+export function bytes(count, digits) {
   const power = Math.min(Math.floor(Math.log10(Math.max(count, 1)) / 3), UNITS.length - 1);
-  return `${number(count / 1000 ** power, digits)} ${UNITS[power]}`;
+  const size = count / 1000 ** power;
+  return `${digits ? number(size, digits) : size.toFixed(power ? 1 : 0)} ${UNITS[power]}`;
 }
 
 export function number(value, digits = 3) {

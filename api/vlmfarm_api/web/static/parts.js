@@ -39,11 +39,31 @@ export function table(columns, items) {
   );
 }
 
-/** The options that the job named, in a few words. */
-export function recipe(job) {
-  const { weight_format = "int4", ...options } = job.spec.quantization ?? {};
-  const words = Object.entries({ ...options, max_kl: job.spec.quality?.max_kl })
+export function facts(named) {
+  const given = Object.entries(named).filter(([, value]) => value);
+  return h("dl", { class: "facts" }, given.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))));
+}
+
+export function verdict(quality) {
+  const tone = { good: "succeeded", fair: "queued", poor: "failed" }[quality.verdict] ?? "cancelled";
+  return h("span", { class: `badge ${tone}` }, quality.verdict ?? "no verdict");
+}
+
+export function scoredOn({ dataset, samples }) {
+  if (dataset === "builtin") return `${samples} built-in samples`;
+  return dataset ? `${samples} samples of ${dataset}` : `${samples} unseen samples`;
+}
+
+/** Those that are set, in a few words. */
+export function optionList(options) {
+  return Object.entries(options)
     .filter(([, value]) => value !== false && value != null)
-    .map(([name, value]) => name.replaceAll("_", " ") + (value === true ? "" : ` ${value}`));
-  return [weight_format, ...words].join(", ");
+    .map(([name, value]) => name.replaceAll("_", " ") + (value === true ? "" : ` ${typeof value === "object" ? JSON.stringify(value) : value}`));
+}
+
+/** The options that the job named. */
+export function recipe({ spec }) {
+  const { weight_format = "int4", dataset, ...options } = spec.quantization ?? {};
+  const { max_kl, max_accuracy_drop, smallest } = spec.quality ?? {};
+  return [weight_format, ...optionList({ ...options, max_kl, max_accuracy_drop, smallest })].join(", ");
 }

@@ -8,33 +8,32 @@ const HEIGHT = 340;
 const MARGIN = { top: 32, right: 32, bottom: 48, left: 60 };
 const LABEL_CHARACTERS = 22;
 
-/** The jobs that no other beats on both size and KL, smallest first. */
-export function frontier(jobs) {
+/** The results that no other beats on both size and KL, smallest first. Only weights count: a report's bytes are no cost. */
+export function frontier(results) {
   const best = new Set();
   let last;
-  for (const job of jobs.toSorted((a, b) => a.result.size - b.result.size || a.result.kl - b.result.kl)) {
-    const { size, kl } = job.result;
-    if (!last || kl < last.kl || (kl === last.kl && size === last.size)) {
-      best.add(job);
-      last = job.result;
-    }
+  for (const result of results.toSorted((a, b) => a.weights_size - b.weights_size || a.quality.kl - b.quality.kl)) {
+    const ties = result.quality.kl === last?.quality.kl && result.weights_size === last.weights_size;
+    if (!last || ties || result.quality.kl < last.quality.kl) best.add((last = result));
   }
   return best;
 }
 
-export function plot(jobs, best, width) {
-  const sizes = jobs.map((job) => job.result.size);
+export function plot(results, best, width) {
+  const sizes = results.map((result) => result.size);
   const [left, right, top, bottom] = [MARGIN.left, width - MARGIN.right, MARGIN.top, HEIGHT - MARGIN.bottom];
   const x = axis(0.98 * Math.min(...sizes), 1.02 * Math.max(...sizes) || 1, left, right, width / 130);
-  const y = axis(0, 1.05 * Math.max(...jobs.map((job) => job.result.kl), 1e-6), bottom, top, 5);
-  const spot = (job) => [x.place(job.result.size), y.place(job.result.kl)];
+  const y = axis(0, 1.05 * Math.max(...results.map(({ quality }) => quality.kl + quality.kl_error), 1e-6), bottom, top, 5);
+  const spot = (result) => [x.place(result.size), y.place(result.quality.kl)];
   const text = (px, py, anchor, words, more) => svg("text", { x: px, y: py, "text-anchor": anchor, ...more }, words);
-  const point = (job) => {
-    const [cx, cy] = spot(job);
-    const title = `${job.name ?? recipe(job)}: ${bytes(job.result.size)}, KL ${number(job.result.kl)}`;
-    const dot = svg("circle", { cx, cy, r: 6, class: best.has(job) && "best" });
-    return svg("a", { href: address("/job", { id: job.id }), "aria-label": title }, svg("title", {}, title), dot);
+  const point = (result) => {
+    const [cx, cy] = spot(result);
+    const title = `${result.name ?? recipe(result)}: ${bytes(result.size)}, KL ${number(result.quality.kl)}`;
+    const dot = svg("circle", { cx, cy, r: 6, class: best.has(result) && "best" });
+    return svg("a", { href: address("/job", { id: result.id }), "aria-label": title }, svg("title", {}, title), dot);
   };
+  const interval = ({ size, quality: { kl, kl_error } }) =>
+    svg("line", { class: "interval", x1: x.place(size), x2: x.place(size), y1: y.place(Math.max(0, kl - kl_error)), y2: y.place(kl + kl_error) });
   return svg(
     "svg",
     { class: "plot", width, height: HEIGHT, role: "group", "aria-label": "Size against KL" },
@@ -46,18 +45,19 @@ export function plot(jobs, best, width) {
     text((left + right) / 2, HEIGHT - 6, "middle", "Bundle size"),
     text(0, 12, "start", "KL, nats per token"),
     svg("polyline", { points: [...best].map(spot).join(" ") }),
-    jobs.map(point),
-    labels([...best, ...jobs.filter((job) => !best.has(job))], spot, width),
+    results.map(interval),
+    results.map(point),
+    labels([...best, ...results.filter((result) => !best.has(result))], spot, width),
   );
 }
 
 /** Names each point that has room beside it. */
-function labels(jobs, spot, width) {
-  const taken = jobs.map(spot).map(([x, y]) => ({ from: x - 6, to: x + 6, y }));
-  return jobs.map((job) => {
-    const name = job.name ?? recipe(job);
+function labels(results, spot, width) {
+  const taken = results.map(spot).map(([x, y]) => ({ from: x - 6, to: x + 6, y }));
+  return results.map((result) => {
+    const name = result.name ?? recipe(result);
     const words = name.length > LABEL_CHARACTERS ? `${name.slice(0, LABEL_CHARACTERS - 1)}…` : name;
-    const [[x, y], length] = [spot(job), 7 * words.length];
+    const [[x, y], length] = [spot(result), 7 * words.length];
     const box = [
       { from: x + 10, to: x + 10 + length, y: y - 6, x: x + 10, anchor: "start" },
       { from: x - 10 - length, to: x - 10, y: y - 6, x: x - 10, anchor: "end" },

@@ -1,26 +1,31 @@
 const trouble = document.querySelector("#trouble");
+const troubles = new Map();
 
-export function showTrouble(message) {
-  trouble.textContent = message;
-  trouble.hidden = !message;
+function showTroubles() {
+  trouble.textContent = [...troubles.values()].at(-1) ?? "";
+  trouble.hidden = !troubles.size;
 }
 
-/** Runs `step` again and again, through outages, and gives its first true result. Leaving the page aborts it. */
+/** Runs `step` again and again, through outages, and gives its first true result. `signal` aborts it. */
 export async function poll(signal, milliseconds, step) {
-  let troubled = false;
-  for (;;) {
-    signal.throwIfAborted();
-    try {
-      const done = await step();
-      if (troubled) showTrouble("");
-      troubled = false;
-      if (done) return done;
-    } catch (error) {
-      if (signal.aborted || !(error.mayPass || error instanceof TypeError)) throw error;
-      showTrouble(`${error.message} Trying again…`);
-      troubled = true;
+  const mend = () => troubles.delete(step) && showTroubles();
+  signal.addEventListener("abort", mend);
+  try {
+    for (;;) {
+      signal.throwIfAborted();
+      try {
+        const done = await step();
+        mend();
+        if (done) return done;
+      } catch (error) {
+        if (signal.aborted || !error.mayPass) throw error;
+        troubles.set(step, `${error.message} Trying again…`);
+        showTroubles();
+      }
+      do await new Promise((resolve) => setTimeout(resolve, milliseconds));
+      while (document.hidden && !troubles.has(step) && !signal.aborted);
     }
-    do await new Promise((resolve) => setTimeout(resolve, milliseconds));
-    while (document.hidden && !signal.aborted);
+  } finally {
+    mend();
   }
 }

@@ -1,53 +1,76 @@
-import { collect } from "../api.js";
+import { call, collect } from "../api.js";
 import { h, render } from "../dom.js";
 import { bytes, number, percent } from "../format.js";
-import { address, card, empty, jobLink, recipe, table } from "../parts.js";
+import { address, card, empty, recipe, scoredOn, table, verdict } from "../parts.js";
 import { frontier, plot } from "../plot.js";
 import { poll } from "../poll.js";
 
 const MOST = 500;
 
 export async function showCompare(main, parameters, signal) {
-  const succeeded = (model, most) => collect("jobs", { query: { status: "succeeded", model, limit: 100 }, most, signal });
-  await poll(signal, 2000, async () => {
-    const recent = await succeeded(null, 200);
-    const model = parameters.get("model") ?? recent[0]?.model;
-    const jobs = model ? await succeeded(model, MOST) : [];
-    main.append(h("div", { class: "title" }, h("h1", {}, "Compare"), model && chooser(model, recent)));
-    if (jobs.length) showResults(main, jobs, signal);
-    else main.append(card("Results", empty("Results appear here once a job has succeeded.")));
-    return true;
-  });
-}
-
-function chooser(model, recent) {
-  const models = [...new Set([model, ...recent.map((job) => job.model)])].sort();
-  const options = models.map((name) => h("option", { value: name, selected: name === model }, name));
-  const select = h("select", { "aria-label": "Model" }, options);
-  const form = h("form", { class: "inline" }, select, h("button", {}, "Show"));
-  form.addEventListener("submit", (event) => {
+  let [model, results, succeeded] = [parameters.get("model")?.replace(/\/$/, ""), [], null];
+  const select = h("select", { "aria-label": "Model" });
+  const chooser = h("form", { class: "inline" }, select, h("button", {}, "Show"));
+  const body = h("div");
+  const draw = () => render(body, cards(results, body.clientWidth - (innerWidth > 700 ? 42 : 30)));
+  main.append(h("div", { class: "title" }, h("h1", {}, "Compare"), chooser), body);
+  chooser.addEventListener("submit", (event) => {
     event.preventDefault();
     location.hash = address("/compare", { model: select.value });
   });
-  return form;
+  addEventListener("resize", draw, { signal });
+
+  await poll(signal, 2000, async () => {
+    // Results are costly to read, and change only with this count.
+    const { counts } = await call("queue", { signal });
+    if (counts.succeeded === succeeded) return;
+    const models = (await call("results/models", { signal })).items;
+    model ||= models[0];
+    results = model ? await collect("results", { query: { model, limit: 100 }, most: MOST, signal }) : [];
+    const names = [...new Set([model, ...models])].filter(Boolean).sort();
+    render(select, names.map((name) => h("option", { value: name, "data-key": name, selected: name === model }, name)));
+    chooser.hidden = !names.length;
+    draw();
+    succeeded = counts.succeeded;
+  });
 }
 
-function showResults(main, jobs, signal) {
-  const best = frontier(jobs);
-  const place = h("div");
+function cards(results, width) {
+  if (!results.length) return card("Results", empty("Results appear here once a job has succeeded."));
+  const groups = Map.groupBy(results, ({ source, quality }) => quality.digest && [source.revision, source.adapter?.revision, quality.digest].join());
+  const unknown = groups.get(null);
+  groups.delete(null);
+  return [
+    groups.size > 1 && h("p", { class: "notice" }, "These results differ in their samples or their revision of the model. Each group is ranked by itself."),
+    [...groups.values()].map((group, index) => rankedCard(distinct(group), groups.size > 1 ? `Group ${index + 1}` : "Results", width)),
+    unknown && card("Not ranked", h("small", {}, "These do not record which samples they were scored on."), resultTable(distinct(unknown))),
+    results.length >= MOST && h("small", {}, `These are the newest ${results.length} results.`),
+  ];
+}
+
+/** Jobs with different options can still make the same weights. */
+function distinct(results) {
+  return [...new Map(results.map((result) => [result.weights_digest, result])).values()];
+}
+
+function rankedCard(results, title, width) {
+  const [{ source, quality }] = results;
+  const about = h("p", {}, `Scored on ${scoredOn(quality)}, at revision ${(source.adapter ?? source).revision.slice(0, 12)}.`);
+  if (results.length === 1) return card(title, about, resultTable(results));
+  const best = frontier(results);
+  const note = "Lower and further left is better. No other result is both smaller and closer to the float model than a filled point. Lines are 95% intervals: where they overlap, the order may be chance.";
+  return card(title, about, plot(results, best, width), h("small", {}, note), resultTable(results.toSorted((a, b) => a.quality.kl - b.quality.kl), best));
+}
+
+function resultTable(results, best) {
   const columns = {
-    Job: (job) => [jobLink(job), h("small", {}, recipe(job))],
-    Size: (job) => bytes(job.result.size),
-    KL: (job) => number(job.result.kl),
-    "Top-1": (job) => percent(job.result.top1, 1),
-    Frontier: (job) => best.has(job) && h("span", { class: "badge succeeded" }, "unbeaten"),
+    Job: (it) => [h("a", { href: address("/job", { id: it.id }) }, it.name ?? it.id), " ", best?.has(it) && h("span", { class: "badge running" }, "unbeaten"), h("small", {}, recipe(it))],
+    Verdict: (it) => verdict(it.quality),
+    Size: (it) => bytes(it.size),
+    KL: ({ quality }) => [number(quality.kl), h("small", {}, `± ${number(quality.kl_error, 2)}`)],
+    Accuracy: ({ quality: { accuracy } }) =>
+      accuracy && [percent(accuracy.bundle, 1), h("small", {}, `± ${number(100 * accuracy.drop_error, 2)}, float ${percent(accuracy.float_model, 1)}`)],
+    Speed: ({ speed }) => speed && [speed.tokens_per_second && `${number(speed.tokens_per_second)} tokens/s`, h("small", {}, `first in ${number(speed.first_token_seconds)} s`)],
   };
-  const note = "Lower and further left is better. No other result is both smaller and closer to the float model than a filled point. KL is comparable only between jobs checked on the same samples.";
-  main.append(
-    card("Size against KL", place, h("small", {}, note, jobs.length >= MOST && ` These are the newest ${jobs.length} results.`)),
-    card("Results", table(columns, jobs.toSorted((a, b) => a.result.kl - b.result.kl))),
-  );
-  const draw = () => render(place, plot(jobs, best, place.clientWidth));
-  addEventListener("resize", draw, { signal });
-  draw();
+  return table(columns, results);
 }

@@ -1,63 +1,75 @@
 import { call, collect, request } from "../api.js";
 import { h, render } from "../dom.js";
 import { clock, duration, percent, secondsBetween } from "../format.js";
-import { badge, card, empty, recipe, table } from "../parts.js";
-import { poll, showTrouble } from "../poll.js";
-import { reportCard, resultCard } from "./result.js";
+import { address, badge, card, empty, facts, recipe, table } from "../parts.js";
+import { poll } from "../poll.js";
+import { JobActions } from "./job-actions.js";
+import { onResultClick, resultCards, showReport } from "./result.js";
 
 const STAGES = ["fetch", "export", "calibrate", "compress", "page", "verify", "publish"];
 const LOG_CHARACTERS = 100_000;
 
-export async function showJob(main, parameters, signal) {
+export async function showJob(main, parameters, signal, me) {
   const path = `jobs/${encodeURIComponent(parameters.get("id"))}`;
   const [summary, report, record] = [h("div"), h("div"), h("div")];
   const log = new Log(path, signal);
   const events = [];
-  main.append(summary, report, record);
-
-  summary.addEventListener("click", async ({ target }) => {
-    const action = target.dataset.action;
-    if (!action || (action === "cancel" && !confirm("Cancel this job?"))) return;
-    showTrouble("");
-    await call(`${path}/${action}`, { method: "POST" }).catch((error) => showTrouble(error.message));
+  let job;
+  const draw = () => render(summary, heading(job, actions.buttons(job)), actions.message(), job.result && resultCards(job), progressCard(job, events), deliveriesCard(job));
+  const actions = new JobActions(path, me, signal, (changed) => {
+    job = changed ?? job;
+    draw();
   });
+  main.append(summary, report, record);
+  summary.addEventListener("click", (event) => actions.onClick(event));
+  summary.addEventListener("click", onResultClick);
 
-  // A failed or cancelled job can be retried from anywhere, so only success ends the watch.
+  // Any job can change from elsewhere, by a retry or a release. One that has succeeded seldom does.
+  let reportShown = false;
+  let skips = 0;
   await poll(signal, 1000, async () => {
-    const job = await call(path, { signal });
+    if (skips-- > 0) return;
+    job = await call(path, { signal });
     events.push(...(await collect(`${path}/events`, { query: { after: events.at(-1)?.id }, signal })));
-    render(summary, heading(job), progressCard(job, events), job.result && resultCard(job), deliveriesCard(job));
-    if (job.result && !report.hasChildNodes()) report.append(await reportCard(path, signal));
+    draw();
+    if (job.result && !reportShown) {
+      reportShown = true;
+      showReport(report, job, signal);
+    }
     await log.read();
     log.showWith(() => render(record, card("History", history(events)), card("Log", log.node())));
-    return job.status === "succeeded" && !job.deliveries?.some((delivery) => delivery.next_try_at);
+    skips = job.status === "succeeded" && !job.held ? 4 : 0;
   });
 }
 
-function heading(job) {
-  const action = { queued: "cancel", running: "cancel", failed: "retry", cancelled: "retry" }[job.status];
-  const facts = {
-    Model: job.model,
-    Recipe: recipe(job),
-    Id: job.id,
-    Sent: new Date(job.created_at).toLocaleString() + (job.submitted_by ? ` by ${job.submitted_by}` : ""),
-    Attempt: job.attempt > 0 && job.attempt + (job.worker ? `, on ${job.worker}` : ""),
-    Metadata: Object.keys(job.metadata).length > 0 && JSON.stringify(job.metadata),
-  };
-  const given = Object.entries(facts).filter(([, value]) => value);
+function heading(job, buttons) {
   return [
     h(
       "div",
       { class: "title" },
       h("h1", {}, job.name ?? job.model),
       h("span", { role: "status" }, badge(job.status)),
-      action && h("button", { type: "button", "data-action": action }, action === "cancel" ? "Cancel" : "Retry"),
+      job.held && h("span", { class: "badge queued" }, "held"),
+      h("div", { class: "actions" }, buttons),
     ),
-    h("dl", { class: "facts" }, given.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value)))),
+    facts({
+      Model: job.model,
+      Adapter: job.spec.adapter,
+      Options: recipe(job),
+      Id: job.id,
+      Team: job.team,
+      Sent: new Date(job.created_at).toLocaleString() + (job.submitted_by ? ` by ${job.submitted_by}` : ""),
+      Attempt: job.attempt > 0 && job.attempt + (job.worker ? `, on ${job.worker}` : ""),
+      Metadata: Object.keys(job.metadata).length > 0 && JSON.stringify(job.metadata),
+    }),
   ];
 }
 
 function progressCard(job, events) {
+  if (job.result?.shared) {
+    const maker = h("a", { href: address("/job", { id: job.result.made_by }) }, "an earlier job");
+    return card("Stages", h("p", {}, "Nothing was compressed: this job shares the bundle of ", maker, " with the same model, samples and options."));
+  }
   const reached = job.status === "succeeded" ? STAGES.length : job.status === "queued" ? -1 : STAGES.indexOf(job.stage);
   const seconds = job.result?.manifest.timings ?? stageSeconds(job, events);
   const step = (stage, index) =>
@@ -74,7 +86,7 @@ function progressCard(job, events) {
       h("progress", { value: job.progress, "aria-label": "Progress" }),
       h("p", { class: "spread" }, h("span", {}, job.message), h("span", {}, percent(job.progress), timeLeft(job, events))),
     ],
-    job.status === "queued" && h("p", { class: job.waiting && "notice" }, job.waiting ?? "Waiting for a worker."),
+    job.status === "queued" && h("p", { class: job.waiting && "notice" }, job.why_queued),
     job.status === "failed" && h("p", { class: "alert" }, h("strong", {}, job.error.code), " ", job.error.message),
   );
 }
@@ -115,10 +127,9 @@ class Log {
 
   async read() {
     for (;;) {
-      const response = await request(`${this.path}/logs`, { query: { after: this.cursor }, signal: this.signal });
-      const more = await response.text();
+      const { text: more, headers } = await request(`${this.path}/logs`, { query: { after: this.cursor }, signal: this.signal });
       if (!more) return;
-      this.cursor = response.headers.get("Log-Cursor");
+      this.cursor = headers.get("Log-Cursor");
       this.cut ||= this.text.length + more.length > LOG_CHARACTERS;
       this.text = (this.text + more).slice(-LOG_CHARACTERS);
     }

@@ -1,87 +1,98 @@
-import { call } from "../api.js";
+import { call, newIdempotencyKey } from "../api.js";
 import { h, render } from "../dom.js";
 import { bytes, duration } from "../format.js";
-import { address, card, empty, figure } from "../parts.js";
+import { clearFaults, showFaults } from "../new-job/faults.js";
+import { buildFields, readSpec, writeSpec } from "../new-job/fields.js";
+import { estimate, isSending, send } from "../new-job/send.js";
+import { card, empty, figure, optionList } from "../parts.js";
 import { poll } from "../poll.js";
 
-export async function showNewJob(main, parameters, signal) {
-  // The call to `queue` asks for a token before the user has typed anything.
-  const [, api] = await poll(signal, 2000, () => Promise.all([call("queue", { signal }), call("openapi.json", { signal })]));
-  const form = buildForm(api.components.schemas.Quantization.properties);
-  const estimate = h("div", { "aria-live": "polite" });
-  main.append(h("h1", {}, "New job"), h("div", { class: "columns" }, form, card("Estimate", estimate)));
-  form.elements.model.focus();
+// The form lasts as long as the tab. Its files cannot be stored, so they last until a reload.
+const DRAFT = "vlmfarm-draft";
+let archives = [];
 
-  let key = newKey();
+export async function showNewJob(main, parameters, signal, me) {
+  main.append(h("h1", {}, "New job"));
+  if (me.scope === "read") return main.append(h("p", { class: "notice" }, "Your token can only read. Sending a job needs one with the scope submit."));
+  const api = await poll(signal, 2000, () => call("openapi.json", { signal }));
+  if (parameters.has("from")) await copyJob(parameters.get("from"), signal);
+  const [kept, needs] = [h("p"), h("div", { "aria-live": "polite" })];
+  const buttons = [h("button", { class: "primary" }, "Queue the job"), h("button", { type: "reset" }, "Clear")];
+  const form = h("form", { class: "card" }, buildFields(api.components.schemas), kept, h("p", { class: "alert", role: "alert", hidden: true }), h("div", { class: "inline" }, buttons));
+  main.append(h("div", { class: "columns" }, form, card("Estimate", needs)));
+
+  let others, key;
   let estimating = new AbortController();
   const refresh = () => {
     estimating.abort();
     estimating = new AbortController();
-    showEstimate(estimate, form, estimating.signal);
+    showEstimate(needs, form, readSpec(form, others), estimating.signal);
   };
-  refresh();
-  form.addEventListener("change", refresh);
   // An unchanged form keeps its key, so sending it twice queues one job.
-  form.addEventListener("input", () => (key = newKey()));
-  form.addEventListener("submit", (event) => {
+  const save = () => {
+    key = newIdempotencyKey();
+    sessionStorage.setItem(DRAFT, JSON.stringify(readSpec(form, others)));
+  };
+  const fill = (spec) => {
+    others = writeSpec(form, spec);
+    const { quantization, quality, ...rest } = others;
+    const words = optionList({ ...rest, ...quantization, ...quality });
+    render(kept, words.length > 0 && `Also kept from the earlier job: ${words.join(", ")}.`);
+    save();
+    refresh();
+  };
+  fill(JSON.parse(sessionStorage.getItem(DRAFT) ?? "{}"));
+  for (const [name, file] of archives) choose(form.elements[name], file);
+  form.elements.model.focus({ preventScroll: true });
+
+  form.addEventListener("input", save);
+  form.addEventListener("change", refresh);
+  form.addEventListener("reset", () => fill({}));
+  signal.addEventListener("abort", () => (archives = chosenFiles(form)));
+  form.addEventListener("submit", async (event) => {
     event.preventDefault();
-    submit(form, key, signal);
+    if (isSending()) return;
+    const spec = readSpec(form, others);
+    estimating.abort();
+    clearFaults(form);
+    buttons[0].ariaDisabled = "true";
+    try {
+      await send(spec, chosenFiles(form), api.paths["/datasets"].post, key, signal);
+    } catch (error) {
+      buttons[0].ariaDisabled = null;
+      render(needs, empty("The job was not queued."));
+      if (error.status === 401 && !signal.aborted) dispatchEvent(new HashChangeEvent("hashchange"));
+      else showFaults(form, error, spec)?.focus();
+    }
   });
 }
 
-function buildForm(schema) {
-  const field = (name, label, hint, control) => {
-    Object.assign(control, { id: name, name });
-    control.setAttribute("aria-describedby", `${name}-hint`);
-    const about = h("small", { id: `${name}-hint` }, hint);
-    return h("div", { class: "field" }, h("label", { for: name }, label), control, about);
-  };
-  const text = (attributes) => h("input", { autocapitalize: "off", spellcheck: "false", ...attributes });
-  const count = (attributes) => h("input", { type: "number", ...attributes });
-  const choice = (it) => h("select", {}, [...new Set([it.default, ...it.enum])].map((value) => h("option", {}, value)));
-  const example = "HuggingFaceTB/SmolVLM-256M-Instruct";
-  return h(
-    "form",
-    { class: "card" },
-    field("model", "Model", "A hub id, or a folder or s3:// prefix that the farm may read.", text({ required: true, placeholder: example })),
-    h(
-      "div",
-      { class: "fields" },
-      field("name", "Name", "Optional.", text()),
-      field("revision", "Revision", "A branch, tag or commit.", text({ placeholder: "main" })),
-      field("weight_format", "Weight format", "For the language model.", choice(schema.weight_format)),
-      field("method", "Method", "Our solver at three efforts, or NNCF.", choice(schema.method)),
-      field("group_size", "Group size", "-1 is per channel.", count({ min: -1, placeholder: "chosen per layer" })),
-      field("num_samples", "Samples", "The most to calibrate on.", count({ min: 1, placeholder: schema.num_samples.default })),
-      field("dataset", "Sample set", "builtin, textvqa, an upload's id or a path.", text({ placeholder: "builtin" })),
-      field("archive", "Or upload your own", "A zip or tar of pictures and questions.", h("input", { type: "file" })),
-      field("max_kl", "Quality target", "The most KL from the float model.", count({ min: 0, step: "any", placeholder: "none" })),
-      field("priority", "Priority", "Higher runs first.", count({ min: -100, max: 100, placeholder: "0" })),
-    ),
-    h("p", { class: "alert", role: "alert", hidden: true }),
-    h("button", { class: "primary" }, "Queue the job"),
-  );
+async function copyJob(id, signal) {
+  const job = await poll(signal, 2000, () => call(`jobs/${encodeURIComponent(id)}`, { signal }));
+  sessionStorage.setItem(DRAFT, JSON.stringify(job.spec));
+  archives = [];
+  history.replaceState(null, "", "#/new"); // so that a reload keeps the edits
 }
 
-/** Only what the user changed: the defaults are the farm's. */
-function readSpec(form) {
-  const read = (...names) => {
-    const given = names.map((name) => form.elements[name]).filter((it) => it.value.trim() && it.selectedIndex !== 0);
-    return Object.fromEntries(given.map((it) => [it.name, it.type === "number" ? it.valueAsNumber : it.value.trim()]));
-  };
-  return {
-    ...read("model", "name", "revision", "priority"),
-    quantization: read("weight_format", "method", "group_size", "num_samples", "dataset"),
-    quality: read("max_kl"),
-  };
+function chosenFiles(form) {
+  return [...form.elements].filter((input) => input.files?.length).map((input) => [input.name, input.files[0]]);
 }
 
-async function showEstimate(place, form, signal) {
-  const spec = readSpec(form);
-  if (!spec.model) return render(place, empty("Name a model to see what the job needs."));
+function choose(input, file) {
+  const chosen = new DataTransfer();
+  chosen.items.add(file);
+  input.files = chosen.files;
+}
+
+async function showEstimate(place, form, spec, signal) {
+  if (!spec.model) {
+    clearFaults(form);
+    return render(place, empty("Name a model to see what the job needs."));
+  }
   render(place, empty("Reading the model's config…"));
   try {
-    const needs = await call("jobs/estimate", { method: "POST", json: spec, signal });
+    const needs = await estimate(spec, signal);
+    clearFaults(form);
     render(
       place,
       h(
@@ -94,33 +105,10 @@ async function showEstimate(place, form, signal) {
       h("p", { class: needs.fits ? "good" : "notice" }, needs.fits ? "A live worker has the room." : needs.waiting),
     );
   } catch (error) {
-    if (!signal.aborted) render(place, h("p", { class: "notice" }, error.message));
+    if (signal.aborted) return;
+    clearFaults(form);
+    if (error.status !== 422) return render(place, h("p", { class: "notice" }, error.message));
+    render(place, empty("Correct the form to see what the job needs."));
+    showFaults(form, error, spec);
   }
-}
-
-async function submit(form, key, signal) {
-  const [alert, button] = [form.querySelector(".alert"), form.querySelector("button")];
-  if (button.ariaDisabled) return;
-  const [spec, archive, label] = [readSpec(form), form.elements.archive.files[0], button.textContent];
-  alert.hidden = true;
-  button.ariaDisabled = "true";
-  try {
-    if (archive && spec.quantization.dataset) throw new Error("Name a sample set or upload one, but not both.");
-    if (archive) {
-      button.textContent = `Uploading ${bytes(archive.size)}…`;
-      const headers = { "Content-Type": "application/octet-stream" };
-      const request = { method: "POST", query: { name: archive.name }, body: archive, headers };
-      spec.quantization.dataset = (await call("datasets", request)).id;
-    }
-    const job = await call("jobs", { method: "POST", json: spec, headers: { "Idempotency-Key": key } });
-    if (!signal.aborted) location.hash = address("/job", { id: job.id });
-  } catch (error) {
-    Object.assign(alert, { textContent: error.message, hidden: false });
-    Object.assign(button, { textContent: label, ariaDisabled: null });
-  }
-}
-
-// crypto.randomUUID exists only on HTTPS and loopback.
-function newKey() {
-  return crypto.getRandomValues(new Uint32Array(4)).join("-");
 }
