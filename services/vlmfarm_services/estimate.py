@@ -7,7 +7,7 @@ from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.jobs import Estimate, JobError, Placement
 from vlmfarm_core.progress import Stage
 from vlmfarm_core.spec import CompressionSpec
-from vlmfarm_engine.models.families import check_supported
+from vlmfarm_engine.models.families import check_supported, find_spec
 from vlmfarm_engine.models.families.base.spec import RawConfig, size_setting, text_settings
 from vlmfarm_engine.pipeline.cost_model import CostModel, correction_factors
 from vlmfarm_engine.pipeline.model_sizes import ModelSizes
@@ -37,7 +37,7 @@ def place_job(spec: CompressionSpec, services: Services) -> Placement:
 def _certain_failure(spec: CompressionSpec, config: RawConfig) -> JobError | None:
     """Judges only what the config states. The engine, which builds the model, finds the rest."""
     try:
-        if "model_type" in config:
+        if "model_type" in config and not find_spec(config):  # A known family may still mend its config.
             check_supported(config)
     except VlmfarmError as error:
         return JobError(code=error.code, message=error.message)

@@ -22,7 +22,10 @@ export const token = {
 };
 
 /** The answer's text and headers. A request that takes over `seconds` counts as an outage; 0 waits for ever. */
-export async function request(path, { query = {}, json, headers = {}, signal, seconds = PATIENCE_SECONDS, ...options } = {}) {
+export async function request(
+  path,
+  { query = {}, json, headers = {}, signal, seconds = PATIENCE_SECONDS, ...options } = {},
+) {
   const given = new URLSearchParams(Object.entries(query).filter(([, value]) => value));
   if (token.get()) headers = { ...headers, Authorization: `Bearer ${token.get()}` };
   if (json) {

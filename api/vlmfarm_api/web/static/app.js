@@ -57,12 +57,14 @@ function restoreScroll(signal) {
     if (scrollY >= top - 1) watcher.disconnect();
   });
   watcher.observe(main);
-  for (const event of ["wheel", "touchmove", "keydown"]) addEventListener(event, () => watcher.disconnect(), { signal });
+  for (const event of ["wheel", "touchmove", "keydown"])
+    addEventListener(event, () => watcher.disconnect(), { signal });
   signal.addEventListener("abort", () => watcher.disconnect());
 }
 
 history.scrollRestoration = "manual";
-for (const event of ["click", "scrollend"]) addEventListener(event, () => history.replaceState({ top: scrollY }, ""), true);
+for (const event of ["click", "scrollend"])
+  addEventListener(event, () => history.replaceState({ top: scrollY }, ""), true);
 signOut.addEventListener("click", () => {
   token.clear();
   route();

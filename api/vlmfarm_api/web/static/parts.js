@@ -34,14 +34,30 @@ export function table(columns, items) {
   return h(
     "table",
     {},
-    h("thead", {}, h("tr", {}, entries.map(([heading]) => h("th", { scope: "col" }, heading)))),
-    h("tbody", {}, items.map((item) => h("tr", { "data-key": item.id }, row(item)))),
+    h(
+      "thead",
+      {},
+      h(
+        "tr",
+        {},
+        entries.map(([heading]) => h("th", { scope: "col" }, heading)),
+      ),
+    ),
+    h(
+      "tbody",
+      {},
+      items.map((item) => h("tr", { "data-key": item.id }, row(item))),
+    ),
   );
 }
 
 export function facts(named) {
   const given = Object.entries(named).filter(([, value]) => value);
-  return h("dl", { class: "facts" }, given.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))));
+  return h(
+    "dl",
+    { class: "facts" },
+    given.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))),
+  );
 }
 
 export function verdict(quality) {
@@ -58,7 +74,11 @@ export function scoredOn({ dataset, samples }) {
 export function optionList(options) {
   return Object.entries(options)
     .filter(([, value]) => value !== false && value != null)
-    .map(([name, value]) => name.replaceAll("_", " ") + (value === true ? "" : ` ${typeof value === "object" ? JSON.stringify(value) : value}`));
+    .map(
+      ([name, value]) =>
+        name.replaceAll("_", " ") +
+        (value === true ? "" : ` ${typeof value === "object" ? JSON.stringify(value) : value}`),
+    );
 }
 
 /** The options that the job named. */

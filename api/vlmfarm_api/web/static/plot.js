@@ -23,7 +23,13 @@ export function plot(results, best, width) {
   const sizes = results.map((result) => result.size);
   const [left, right, top, bottom] = [MARGIN.left, width - MARGIN.right, MARGIN.top, HEIGHT - MARGIN.bottom];
   const x = axis(0.98 * Math.min(...sizes), 1.02 * Math.max(...sizes) || 1, left, right, width / 130);
-  const y = axis(0, 1.05 * Math.max(...results.map(({ quality }) => quality.kl + quality.kl_error), 1e-6), bottom, top, 5);
+  const y = axis(
+    0,
+    1.05 * Math.max(...results.map(({ quality }) => quality.kl + quality.kl_error), 1e-6),
+    bottom,
+    top,
+    5,
+  );
   const spot = (result) => [x.place(result.size), y.place(result.quality.kl)];
   const text = (px, py, anchor, words, more) => svg("text", { x: px, y: py, "text-anchor": anchor, ...more }, words);
   const point = (result) => {
@@ -33,7 +39,13 @@ export function plot(results, best, width) {
     return svg("a", { href: address("/job", { id: result.id }), "aria-label": title }, svg("title", {}, title), dot);
   };
   const interval = ({ size, quality: { kl, kl_error } }) =>
-    svg("line", { class: "interval", x1: x.place(size), x2: x.place(size), y1: y.place(Math.max(0, kl - kl_error)), y2: y.place(kl + kl_error) });
+    svg("line", {
+      class: "interval",
+      x1: x.place(size),
+      x2: x.place(size),
+      y1: y.place(Math.max(0, kl - kl_error)),
+      y2: y.place(kl + kl_error),
+    });
   return svg(
     "svg",
     { class: "plot", width, height: HEIGHT, role: "group", "aria-label": "Size against KL" },

@@ -3,10 +3,18 @@
 import { FIELDS } from "./fields.js";
 
 const SOURCES = ["adapter", "quality.dataset", "quantization.dataset", "revision", "model"];
-const BY_CODE = { model_not_found: "model", model_gated: "model", unsupported_model: "model", invalid_model: "model", source_not_allowed: "model", invalid_dataset: "quantization.dataset" };
+const BY_CODE = {
+  model_not_found: "model",
+  model_gated: "model",
+  unsupported_model: "model",
+  invalid_model: "model",
+  source_not_allowed: "model",
+  invalid_dataset: "quantization.dataset",
+};
 const BY_OPTION = new Map(Object.keys(FIELDS).map((name) => [name.split(".").at(-1), name]));
 // These are never plain words in a message.
-const OPTION_NAME = /\b(?:weight_format|group_size|num_samples|max_kl|max_accuracy_drop|smallest)\b|\bmethod(?= (?:fast|best|nncf))/g;
+const OPTION_NAME =
+  /\b(?:weight_format|group_size|num_samples|max_kl|max_accuracy_drop|smallest)\b|\bmethod(?= (?:fast|best|nncf))/g;
 
 export function clearFaults(form) {
   for (const fault of form.querySelectorAll(".fault, .alert")) fault.hidden = true;
@@ -22,7 +30,10 @@ export function showFaults(form, error, spec) {
     const message = isPlaced ? rest : part;
     const name = error.field ?? (Object.hasOwn(FIELDS, place) ? place : culprit(message, error.code, spec));
     const node = name ? form.querySelector(`[id="${name}-fault"]`) : form.querySelector(".alert");
-    Object.assign(node, { textContent: message.replace(OPTION_NAME, (option) => `“${FIELDS[BY_OPTION.get(option)].label}”`), hidden: false });
+    Object.assign(node, {
+      textContent: message.replace(OPTION_NAME, (option) => `“${FIELDS[BY_OPTION.get(option)].label}”`),
+      hidden: false,
+    });
     return name && Object.assign(form.elements[name], { ariaInvalid: "true" });
   });
   return inputs.find(Boolean);

@@ -39,7 +39,8 @@ export async function send(spec, archives, limits, key, left) {
       spec[sectionOf(field)].dataset = await upload(field, file);
     }
     const job = await call("jobs", { method: "POST", json: spec, headers: { "Idempotency-Key": key }, seconds: 60 });
-    if (left.aborted) say("Your job is queued: ", h("a", { href: address("/job", { id: job.id }) }, job.name ?? job.model));
+    if (left.aborted)
+      say("Your job is queued: ", h("a", { href: address("/job", { id: job.id }) }, job.name ?? job.model));
     else location.hash = address("/job", { id: job.id });
   } catch (error) {
     if (left.aborted) say(`Your job was not queued. ${error.message} `, h("a", { href: "#/new" }, "Back to the form"));
@@ -52,7 +53,9 @@ export async function send(spec, archives, limits, key, left) {
 
 async function check(spec, archives, limits) {
   for (const [field, file] of archives) {
-    const cause = spec[sectionOf(field)].dataset ? "Name a set or upload one, but not both." : await whyUnusable(file, limits);
+    const cause = spec[sectionOf(field)].dataset
+      ? "Name a set or upload one, but not both."
+      : await whyUnusable(file, limits);
     if (cause) throw Object.assign(new Error(cause), { field });
   }
   // A source that is away is no reason to refuse: the queued job waits for it.
@@ -62,7 +65,13 @@ async function check(spec, archives, limits) {
 }
 
 async function upload(field, file) {
-  const request = { method: "POST", query: { name: file.name }, body: file, headers: { "Content-Type": "application/octet-stream" }, seconds: 0 };
+  const request = {
+    method: "POST",
+    query: { name: file.name },
+    body: file,
+    headers: { "Content-Type": "application/octet-stream" },
+    seconds: 0,
+  };
   try {
     if (!uploaded.has(file)) uploaded.set(file, (await call("datasets", request)).id);
     return uploaded.get(file);

@@ -28,7 +28,10 @@ export async function showCompare(main, parameters, signal) {
     model ||= models[0];
     results = model ? await collect("results", { query: { model, limit: 100 }, most: MOST, signal }) : [];
     const names = [...new Set([model, ...models])].filter(Boolean).sort();
-    render(select, names.map((name) => h("option", { value: name, "data-key": name, selected: name === model }, name)));
+    render(
+      select,
+      names.map((name) => h("option", { value: name, "data-key": name, selected: name === model }, name)),
+    );
     chooser.hidden = !names.length;
     draw();
     succeeded = counts.succeeded;
@@ -37,13 +40,28 @@ export async function showCompare(main, parameters, signal) {
 
 function cards(results, width) {
   if (!results.length) return card("Results", empty("Results appear here once a job has succeeded."));
-  const groups = Map.groupBy(results, ({ source, quality }) => quality.digest && [source.revision, source.adapter?.revision, quality.digest].join());
+  const groups = Map.groupBy(
+    results,
+    ({ source, quality }) => quality.digest && [source.revision, source.adapter?.revision, quality.digest].join(),
+  );
   const unknown = groups.get(null);
   groups.delete(null);
   return [
-    groups.size > 1 && h("p", { class: "notice" }, "These results differ in their samples or their revision of the model. Each group is ranked by itself."),
-    [...groups.values()].map((group, index) => rankedCard(distinct(group), groups.size > 1 ? `Group ${index + 1}` : "Results", width)),
-    unknown && card("Not ranked", h("small", {}, "These do not record which samples they were scored on."), resultTable(distinct(unknown))),
+    groups.size > 1 &&
+      h(
+        "p",
+        { class: "notice" },
+        "These results differ in their samples or their revision of the model. Each group is ranked by itself.",
+      ),
+    [...groups.values()].map((group, index) =>
+      rankedCard(distinct(group), groups.size > 1 ? `Group ${index + 1}` : "Results", width),
+    ),
+    unknown &&
+      card(
+        "Not ranked",
+        h("small", {}, "These do not record which samples they were scored on."),
+        resultTable(distinct(unknown)),
+      ),
     results.length >= MOST && h("small", {}, `These are the newest ${results.length} results.`),
   ];
 }
@@ -55,22 +73,48 @@ function distinct(results) {
 
 function rankedCard(results, title, width) {
   const [{ source, quality }] = results;
-  const about = h("p", {}, `Scored on ${scoredOn(quality)}, at revision ${(source.adapter ?? source).revision.slice(0, 12)}.`);
+  const about = h(
+    "p",
+    {},
+    `Scored on ${scoredOn(quality)}, at revision ${(source.adapter ?? source).revision.slice(0, 12)}.`,
+  );
   if (results.length === 1) return card(title, about, resultTable(results));
   const best = frontier(results);
-  const note = "Lower and further left is better. No other result is both smaller and closer to the float model than a filled point. Lines are 95% intervals: where they overlap, the order may be chance.";
-  return card(title, about, plot(results, best, width), h("small", {}, note), resultTable(results.toSorted((a, b) => a.quality.kl - b.quality.kl), best));
+  const note =
+    "Lower and further left is better. No other result is both smaller and closer to the float model than a filled point. Lines are 95% intervals: where they overlap, the order may be chance.";
+  return card(
+    title,
+    about,
+    plot(results, best, width),
+    h("small", {}, note),
+    resultTable(
+      results.toSorted((a, b) => a.quality.kl - b.quality.kl),
+      best,
+    ),
+  );
 }
 
 function resultTable(results, best) {
   const columns = {
-    Job: (it) => [h("a", { href: address("/job", { id: it.id }) }, it.name ?? it.id), " ", best?.has(it) && h("span", { class: "badge running" }, "unbeaten"), h("small", {}, recipe(it))],
+    Job: (it) => [
+      h("a", { href: address("/job", { id: it.id }) }, it.name ?? it.id),
+      " ",
+      best?.has(it) && h("span", { class: "badge running" }, "unbeaten"),
+      h("small", {}, recipe(it)),
+    ],
     Verdict: (it) => verdict(it.quality),
     Size: (it) => bytes(it.size),
     KL: ({ quality }) => [number(quality.kl), h("small", {}, `± ${number(quality.kl_error, 2)}`)],
     Accuracy: ({ quality: { accuracy } }) =>
-      accuracy && [percent(accuracy.bundle, 1), h("small", {}, `± ${number(100 * accuracy.drop_error, 2)}, float ${percent(accuracy.float_model, 1)}`)],
-    Speed: ({ speed }) => speed && [speed.tokens_per_second && `${number(speed.tokens_per_second)} tokens/s`, h("small", {}, `first in ${number(speed.first_token_seconds)} s`)],
+      accuracy && [
+        percent(accuracy.bundle, 1),
+        h("small", {}, `± ${number(100 * accuracy.drop_error, 2)}, float ${percent(accuracy.float_model, 1)}`),
+      ],
+    Speed: ({ speed }) =>
+      speed && [
+        speed.tokens_per_second && `${number(speed.tokens_per_second)} tokens/s`,
+        h("small", {}, `first in ${number(speed.first_token_seconds)} s`),
+      ],
   };
   return table(columns, results);
 }

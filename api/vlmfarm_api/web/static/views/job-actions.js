@@ -23,9 +23,16 @@ export class JobActions {
   buttons(job) {
     const { name, scope, team } = this.me;
     if (scope === "read") return null;
-    const action = this.pending ?? (job.held ? "release" : { queued: "cancel", running: "cancel", failed: "retry", cancelled: "retry" }[job.status]);
+    const action =
+      this.pending ??
+      (job.held ? "release" : { queued: "cancel", running: "cancel", failed: "retry", cancelled: "retry" }[job.status]);
     const allowed = scope === "admin" || job.submitted_by === name || (action === "release" && team);
-    const attributes = { type: "button", class: action === "release" && "primary", "data-action": action, "aria-disabled": this.pending && "true" };
+    const attributes = {
+      type: "button",
+      class: action === "release" && "primary",
+      "data-action": action,
+      "aria-disabled": this.pending && "true",
+    };
     return [
       action && allowed && h("button", attributes, LABELS[action][this.pending ? 1 : 0]),
       job.finished_at && h("a", { class: "button", href: address("/new", { from: job.id }) }, "Edit and send again"),

@@ -15,7 +15,15 @@ export async function showJob(main, parameters, signal, me) {
   const log = new Log(path, signal);
   const events = [];
   let job;
-  const draw = () => render(summary, heading(job, actions.buttons(job)), actions.message(), job.result && resultCards(job), progressCard(job, events), deliveriesCard(job));
+  const draw = () =>
+    render(
+      summary,
+      heading(job, actions.buttons(job)),
+      actions.message(),
+      job.result && resultCards(job),
+      progressCard(job, events),
+      deliveriesCard(job),
+    );
   const actions = new JobActions(path, me, signal, (changed) => {
     job = changed ?? job;
     draw();
@@ -68,14 +76,26 @@ function heading(job, buttons) {
 function progressCard(job, events) {
   if (job.result?.shared) {
     const maker = h("a", { href: address("/job", { id: job.result.made_by }) }, "an earlier job");
-    return card("Stages", h("p", {}, "Nothing was compressed: this job shares the bundle of ", maker, " with the same model, samples and options."));
+    return card(
+      "Stages",
+      h(
+        "p",
+        {},
+        "Nothing was compressed: this job shares the bundle of ",
+        maker,
+        " with the same model, samples and options.",
+      ),
+    );
   }
   const reached = job.status === "succeeded" ? STAGES.length : job.status === "queued" ? -1 : STAGES.indexOf(job.stage);
   const seconds = job.result?.manifest.timings ?? stageSeconds(job, events);
   const step = (stage, index) =>
     h(
       "li",
-      { class: index < reached ? "done" : index === reached && job.status, "aria-current": index === reached && "step" },
+      {
+        class: index < reached ? "done" : index === reached && job.status,
+        "aria-current": index === reached && "step",
+      },
       stage,
       index <= reached && stage in seconds && h("small", {}, duration(seconds[stage])),
     );
@@ -84,7 +104,12 @@ function progressCard(job, events) {
     h("ol", { class: "stages" }, STAGES.map(step)),
     job.status === "running" && [
       h("progress", { value: job.progress, "aria-label": "Progress" }),
-      h("p", { class: "spread" }, h("span", {}, job.message), h("span", {}, percent(job.progress), timeLeft(job, events))),
+      h(
+        "p",
+        { class: "spread" },
+        h("span", {}, job.message),
+        h("span", {}, percent(job.progress), timeLeft(job, events)),
+      ),
     ],
     job.status === "queued" && h("p", { class: job.waiting && "notice" }, job.why_queued),
     job.status === "failed" && h("p", { class: "alert" }, h("strong", {}, job.error.code), " ", job.error.message),
@@ -108,12 +133,18 @@ function timeLeft(job, events) {
 }
 
 function deliveriesCard({ deliveries }) {
-  const columns = { Target: (it) => it.target, Event: (it) => it.event, Status: (it) => it.status, Detail: (it) => it.detail };
+  const columns = {
+    Target: (it) => it.target,
+    Event: (it) => it.event,
+    Status: (it) => it.status,
+    Detail: (it) => it.detail,
+  };
   return deliveries?.length > 0 && card("Deliveries", table(columns, deliveries));
 }
 
 function history(events) {
-  const line = (event) => h("li", {}, h("time", {}, clock(event.time)), h("strong", {}, event.kind), h("span", {}, event.message));
+  const line = (event) =>
+    h("li", {}, h("time", {}, clock(event.time)), h("strong", {}, event.kind), h("span", {}, event.message));
   return h("ol", { class: "history" }, events.filter((event) => event.kind !== "progress").map(line));
 }
 
@@ -127,7 +158,10 @@ class Log {
 
   async read() {
     for (;;) {
-      const { text: more, headers } = await request(`${this.path}/logs`, { query: { after: this.cursor }, signal: this.signal });
+      const { text: more, headers } = await request(`${this.path}/logs`, {
+        query: { after: this.cursor },
+        signal: this.signal,
+      });
       if (!more) return;
       this.cursor = headers.get("Log-Cursor");
       this.cut ||= this.text.length + more.length > LOG_CHARACTERS;
@@ -137,7 +171,8 @@ class Log {
 
   node() {
     if (!this.text) return empty("The engine has written nothing.");
-    const note = this.cut && h("small", {}, "This is the end of the log. ", h("code", {}, "vlmfarm logs"), " prints it all.");
+    const note =
+      this.cut && h("small", {}, "This is the end of the log. ", h("code", {}, "vlmfarm logs"), " prints it all.");
     return [h("pre", { id: "log", tabindex: 0 }, this.text), note];
   }
 

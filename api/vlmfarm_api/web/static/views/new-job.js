@@ -13,12 +13,22 @@ let archives = [];
 
 export async function showNewJob(main, parameters, signal, me) {
   main.append(h("h1", {}, "New job"));
-  if (me.scope === "read") return main.append(h("p", { class: "notice" }, "Your token can only read. Sending a job needs one with the scope submit."));
+  if (me.scope === "read")
+    return main.append(
+      h("p", { class: "notice" }, "Your token can only read. Sending a job needs one with the scope submit."),
+    );
   const api = await poll(signal, 2000, () => call("openapi.json", { signal }));
   if (parameters.has("from")) await copyJob(parameters.get("from"), signal);
   const [kept, needs] = [h("p"), h("div", { "aria-live": "polite" })];
   const buttons = [h("button", { class: "primary" }, "Queue the job"), h("button", { type: "reset" }, "Clear")];
-  const form = h("form", { class: "card" }, buildFields(api.components.schemas), kept, h("p", { class: "alert", role: "alert", hidden: true }), h("div", { class: "inline" }, buttons));
+  const form = h(
+    "form",
+    { class: "card" },
+    buildFields(api.components.schemas),
+    kept,
+    h("p", { class: "alert", role: "alert", hidden: true }),
+    h("div", { class: "inline" }, buttons),
+  );
   main.append(h("div", { class: "columns" }, form, card("Estimate", needs)));
 
   let others, key;

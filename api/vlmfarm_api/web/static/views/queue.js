@@ -20,7 +20,11 @@ export async function showQueue(main, parameters, signal) {
     ]);
     render(
       body,
-      h("nav", { class: "counts", "aria-label": "Jobs by status" }, STATUSES.map((each) => count(summary, each, filter))),
+      h(
+        "nav",
+        { class: "counts", "aria-label": "Jobs by status" },
+        STATUSES.map((each) => count(summary, each, filter)),
+      ),
       card("Workers", workerList(workers.items, jobs.items)),
       card("Jobs", jobList(jobs.items, filter), pager(filter, jobs)),
     );
@@ -28,7 +32,12 @@ export async function showQueue(main, parameters, signal) {
 }
 
 function searchForm(filter) {
-  const input = h("input", { type: "search", "aria-label": "Search jobs", placeholder: "Name, model or id", value: filter.search });
+  const input = h("input", {
+    type: "search",
+    "aria-label": "Search jobs",
+    placeholder: "Name, model or id",
+    value: filter.search,
+  });
   const form = h("form", { class: "inline", role: "search" }, input, h("button", {}, "Search"));
   form.addEventListener("submit", (event) => {
     event.preventDefault();
@@ -47,7 +56,8 @@ function count(summary, status, { status: chosen, search }) {
 
 function workerList(workers, listed) {
   const link = (id) => h("small", {}, jobLink(listed.find((job) => job.id === id) ?? { id, name: id }));
-  if (!workers.length) return empty("No worker is alive, so jobs wait. Start one with ", h("code", {}, "vlmfarm worker"), ".");
+  if (!workers.length)
+    return empty("No worker is alive, so jobs wait. Start one with ", h("code", {}, "vlmfarm worker"), ".");
   return table(
     {
       Worker: (worker) => [worker.id, h("small", {}, worker.cpu)],
@@ -63,20 +73,25 @@ function workerList(workers, listed) {
 function jobList(jobs, { status, search }) {
   if (!jobs.length && search) return empty(`No ${status ? `${status} ` : ""}job matches “${search}”.`);
   if (!jobs.length && status) return empty(`No job is ${status}.`);
-  if (!jobs.length) return empty("No jobs yet. ", h("a", { class: "writes", href: "#/new" }, "Compress a first model."));
+  if (!jobs.length)
+    return empty("No jobs yet. ", h("a", { class: "writes", href: "#/new" }, "Compress a first model."));
   return table(
     {
       Job: (job) => [jobLink(job), h("small", {}, job.name ? job.model : recipe(job))],
       Status: (job) => badge(job.status),
       Detail: detail,
-      Sent: (job) => [ago(job.created_at), job.submitted_by && h("small", {}, job.submitted_by, job.team && `, ${job.team}`)],
+      Sent: (job) => [
+        ago(job.created_at),
+        job.submitted_by && h("small", {}, job.submitted_by, job.team && `, ${job.team}`),
+      ],
     },
     jobs,
   );
 }
 
 function detail(job) {
-  if (job.result) return `${bytes(job.result.size)}, KL ${number(job.result.kl)}${job.result.shared ? ", shared" : ""}${job.held ? ", held" : ""}`;
+  if (job.result)
+    return `${bytes(job.result.size)}, KL ${number(job.result.kl)}${job.result.shared ? ", shared" : ""}${job.held ? ", held" : ""}`;
   if (job.status === "running") {
     const bar = h("progress", { value: job.progress, "aria-label": "Progress" });
     return h("span", { class: "inline" }, bar, `${job.stage ?? "starting"} ${percent(job.progress)}`);

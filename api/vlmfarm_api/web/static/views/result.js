@@ -18,7 +18,9 @@ function resultCard(job) {
   const { quality, source, runtimes, calibration } = manifest;
   const { accuracy } = quality;
   const speed = runtimes.find((figures) => figures.pictures) ?? runtimes[0];
-  const differing = manifest.examples.filter((example) => example.answer !== example.float_answer).slice(0, SHOWN_ANSWERS);
+  const differing = manifest.examples
+    .filter((example) => example.answer !== example.float_answer)
+    .slice(0, SHOWN_ANSWERS);
   return card(
     "Result",
     h("p", { class: "verdict" }, verdict(quality), " ", summary),
@@ -26,10 +28,19 @@ function resultCard(job) {
       "div",
       { class: "figures" },
       accuracy
-        ? figure("Accuracy", percent(accuracy.bundle, 1), `the float model's is ${percent(accuracy.float_model, 1)}; a drop of ${number(100 * accuracy.drop, 2)} ± ${number(100 * accuracy.drop_error, 2)} points`)
+        ? figure(
+            "Accuracy",
+            percent(accuracy.bundle, 1),
+            `the float model's is ${percent(accuracy.float_model, 1)}; a drop of ${number(100 * accuracy.drop, 2)} ± ${number(100 * accuracy.drop_error, 2)} points`,
+          )
         : figure("Accuracy", "–", "the samples have no labels"),
       figure("KL from the float model", number(quality.kl), `± ${number(quality.kl_error, 2)} nats per token`),
-      speed && figure(speed.pictures ? "First token, with a picture" : "First token", `${number(speed.first_token_seconds)} s`, speed.tokens_per_second && `then ${number(speed.tokens_per_second)} tokens a second`),
+      speed &&
+        figure(
+          speed.pictures ? "First token, with a picture" : "First token",
+          `${number(speed.first_token_seconds)} s`,
+          speed.tokens_per_second && `then ${number(speed.tokens_per_second)} tokens a second`,
+        ),
       figure("Size", bytes(size), `from ${bytes(source.weights_size)} of weights`),
     ),
     h("p", {}, `Scored on ${scoredOn(quality)}.`, quality.dataset === "builtin" && " They are not your traffic."),
@@ -46,17 +57,34 @@ function resultCard(job) {
 
 function answers({ question, float_answer, answer }) {
   const column = (label, text) => h("div", {}, h("small", {}, label), h("pre", { tabindex: 0 }, text));
-  return h("div", { class: "answers" }, column("Question", question), column("Float model", float_answer), column("This bundle", answer));
+  return h(
+    "div",
+    { class: "answers" },
+    column("Question", question),
+    column("Float model", float_answer),
+    column("This bundle", answer),
+  );
 }
 
 function shippingCard(job) {
-  const download = (path, name, words) => h("a", { class: "button", href: `jobs/${job.id}/${path}`, download: name }, words);
+  const download = (path, name, words) =>
+    h("a", { class: "button", href: `jobs/${job.id}/${path}`, download: name }, words);
   const farm = new URL(".", location).href.replace(/\/$/, "");
   const quoted = /^[\w:/.%-]+$/.test(farm) ? farm : `'${farm.replaceAll("'", "%27")}'`;
   return card(
     "Take the bundle",
-    job.held && h("p", { class: "notice" }, "It is held: you can download it, but it stays out of the feed and the registries until it is released."),
-    h("div", { class: "inline" }, h("pre", { id: "pull" }, `vlmfarm pull ${job.id} ./bundle --url ${quoted}`), h("button", { type: "button", id: "copy" }, "Copy")),
+    job.held &&
+      h(
+        "p",
+        { class: "notice" },
+        "It is held: you can download it, but it stays out of the feed and the registries until it is released.",
+      ),
+    h(
+      "div",
+      { class: "inline" },
+      h("pre", { id: "pull" }, `vlmfarm pull ${job.id} ./bundle --url ${quoted}`),
+      h("button", { type: "button", id: "copy" }, "Copy"),
+    ),
     job.submitted_by && h("small", {}, "The command reads your token from VLMFARM_TOKEN."),
     h(
       "p",

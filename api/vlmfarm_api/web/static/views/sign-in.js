@@ -2,7 +2,13 @@ import { token } from "../api.js";
 import { h } from "../dom.js";
 
 export function showSignIn(main, then) {
-  const input = h("input", { id: "token", type: "password", autocomplete: "current-password", required: true, pattern: "\\s*[!-~]+\\s*" });
+  const input = h("input", {
+    id: "token",
+    type: "password",
+    autocomplete: "current-password",
+    required: true,
+    pattern: "\\s*[!-~]+\\s*",
+  });
   const form = h(
     "form",
     { class: "card narrow" },
