@@ -2,7 +2,7 @@
 #   docker build -f deploy/Dockerfile --target api -t vlmfarm-api:0.1.0 .
 #   docker build -f deploy/Dockerfile --target worker -t vlmfarm-worker:0.1.0 .
 
-FROM python:3.11-slim-bookworm AS build
+FROM python:3.14-slim-trixie AS build
 RUN pip install --no-cache-dir uv && uv venv /opt/vlmfarm
 ENV VIRTUAL_ENV=/opt/vlmfarm UV_COMPILE_BYTECODE=1 UV_LINK_MODE=copy
 WORKDIR /src
@@ -14,7 +14,7 @@ RUN --mount=type=cache,target=/root/.cache/uv uv pip install ".[api]"
 FROM build AS build-worker
 RUN --mount=type=cache,target=/root/.cache/uv uv pip install --torch-backend cpu ".[worker]"
 
-FROM python:3.11-slim-bookworm AS runtime
+FROM python:3.14-slim-trixie AS runtime
 RUN apt-get update \
     && apt-get install -y --no-install-recommends tini \
     && rm -rf /var/lib/apt/lists/* \

@@ -1,15 +1,13 @@
 """The farm's figures for Prometheus, read from the database at each scrape."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
 from vlmfarm_storage.database import Database
 from vlmfarm_storage.records import counters, views, workers
-
-Family = TypeVar("Family", CounterMetricFamily, GaugeMetricFamily)
 
 
 class FarmCollector(Collector):
@@ -37,7 +35,7 @@ class FarmCollector(Collector):
         yield stages
 
 
-def _filled(family: Family, values: Mapping[Any, float]) -> Family:
+def _filled[Family: (CounterMetricFamily, GaugeMetricFamily)](family: Family, values: Mapping[Any, float]) -> Family:
     for label, value in values.items():
         family.add_metric([label], value)
     return family

@@ -6,7 +6,7 @@ It has threads of its own, a few for each caller and kind, so it can hold up nei
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Literal, TypeVar
+from typing import Literal
 
 import anyio
 from anyio.lowlevel import RunVar
@@ -16,14 +16,13 @@ from vlmfarm_api.access import Caller
 from vlmfarm_core.errors import VlmfarmError
 from vlmfarm_services.services import Services
 
-Result = TypeVar("Result")
 Kind = Literal["store", "submission", "estimate", "archive"]
 _THREADS: dict[Kind, int] = {"store": 16, "submission": 4, "estimate": 2, "archive": 1}
 _SWEEP_SECONDS = 2
 _limiters: RunVar[dict[tuple[Kind, str], anyio.CapacityLimiter]] = RunVar("limiters")  # One for each event loop.
 
 
-async def in_own_thread(kind: Kind, caller: Caller, work: Callable[[], Result]) -> Result:
+async def in_own_thread[Result](kind: Kind, caller: Caller, work: Callable[[], Result]) -> Result:
     """If it is cancelled while it waits for a thread, it never runs."""
     _limiters.set(limiters := _limiters.get({}))
     if (kind, caller.owner) not in limiters:
@@ -31,7 +30,7 @@ async def in_own_thread(kind: Kind, caller: Caller, work: Callable[[], Result]) 
     return await anyio.to_thread.run_sync(work, limiter=limiters[kind, caller.owner])
 
 
-async def run_for_client(request: Request, kind: Kind, caller: Caller, work: Callable[[], Result]) -> Result:
+async def run_for_client[Result](request: Request, kind: Kind, caller: Caller, work: Callable[[], Result]) -> Result:
     """Like `in_own_thread`, and cancels the work when the client leaves. Read the request's body first."""
 
     async def cancel_on_disconnect() -> None:

@@ -2,14 +2,12 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import ValidationError
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.spec import CompressionSpec, QualityTarget, Quantization
-
-Spec = TypeVar("Spec", bound=CompressionSpec)
 
 _PLACES = {
     **{name: ("quantization", name) for name in Quantization.model_fields},
@@ -47,7 +45,7 @@ def merge(base: Mapping[str, Any], override: Mapping[str, Any]) -> dict[str, Any
     return merged
 
 
-def build_spec(kind: type[Spec], options: Mapping[str, Any]) -> Spec:
+def build_spec[Spec: CompressionSpec](kind: type[Spec], options: Mapping[str, Any]) -> Spec:
     try:
         return kind.model_validate(nest(options))
     except ValidationError as error:

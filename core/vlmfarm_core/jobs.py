@@ -1,7 +1,7 @@
 """What the API answers."""
 
 from datetime import datetime
-from typing import Generic, Literal, TypeVar
+from typing import Literal
 
 from pydantic import BaseModel, ByteSize, Field, JsonValue
 
@@ -17,10 +17,8 @@ Scope = Literal["read", "submit", "admin"]
 ENDED: tuple[Status, ...] = ("succeeded", "failed", "cancelled")
 LOG_CURSOR_HEADER = "Log-Cursor"
 
-Item = TypeVar("Item")
 
-
-class Page(BaseModel, Generic[Item]):
+class Page[Item](BaseModel):
     items: list[Item]
     next: str | None = Field(None, description="Give it as `after` for the next page. Null on the last.")
 

@@ -50,7 +50,7 @@ class Broker:
         self._app = _celery_app(settings)
         try:
             self._transport = self._app.connection_for_write().transport.driver_type
-        except (ValueError, KeyError, ImportError):  # their messages may quote the password
+        except ValueError, KeyError, ImportError:  # their messages may quote the password
             message = "VLMFARM_BROKER_URL must look like redis://:password@host:6379/0, its password percent-encoded."
             raise VlmfarmError(ErrorCode.INVALID_REQUEST, message) from None
         self._unsent = sched.scheduler(time.monotonic)

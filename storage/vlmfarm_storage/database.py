@@ -52,7 +52,7 @@ class Database:
                 if self.team:
                     event.listen(session, "do_orm_execute", self._keep_to_team)
                 yield session
-        except (IntegrityError, ProgrammingError, DataError):
+        except IntegrityError, ProgrammingError, DataError:
             raise  # the statement's fault, and no outage
         except (DBAPIError, PoolTimeoutError) as error:
             cause = str(error.orig if isinstance(error, DBAPIError) else error).partition("\n")[0]
@@ -114,7 +114,7 @@ def lock(session: Session, name: int | str) -> None:
 def _parse(url: str) -> URL:
     try:
         address = make_url(url)
-    except (ArgumentError, ValueError):
+    except ArgumentError, ValueError:
         address = URL.create("unknown")
     if address.get_backend_name() in ("postgres", "postgresql"):
         return address.set(drivername="postgresql+psycopg")

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 import psutil
 from pydantic import TypeAdapter, ValidationError
@@ -17,7 +17,6 @@ from vlmfarm_core.progress import EngineEvent
 from vlmfarm_workers.slots import CpuShare
 
 _EVENT: TypeAdapter[EngineEvent] = TypeAdapter(EngineEvent)
-Figure = TypeVar("Figure")
 _LONGEST_LINE = 256 * 1024
 _FARM_SECRET = re.compile(r"VLMFARM_((DATABASE|BROKER|MLFLOW|WEBHOOK)_URLS?|.*TOKEN|.*SECRET.*)", re.IGNORECASE)
 
@@ -71,7 +70,7 @@ class EngineProcess:
     def memory(self) -> int:
         return sum(self._of_each_process(lambda process: (used := process.memory_info()).rss - used.shared))
 
-    def _of_each_process(self, measure: Callable[[psutil.Process], Figure]) -> list[Figure]:
+    def _of_each_process[Figure](self, measure: Callable[[psutil.Process], Figure]) -> list[Figure]:
         figures = []
         with suppress(psutil.Error):
             for process in ((engine := psutil.Process(self._engine.pid)), *engine.children(recursive=True)):

@@ -1,7 +1,7 @@
 """Requests to a farm: repeated through outages, with every failure turned into a VlmfarmError."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import httpx
 import tenacity
@@ -9,9 +9,6 @@ from pydantic import BaseModel, ValidationError
 
 from vlmfarm_core.errors import ErrorCode, VlmfarmError
 from vlmfarm_core.jobs import Problem
-
-Result = TypeVar("Result")
-Answer = TypeVar("Answer", bound=BaseModel)
 
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
 PASSING_STATUSES = (502, 503, 504)
@@ -22,7 +19,7 @@ class OutageError(VlmfarmError):
     """A failure that may pass."""
 
 
-def retry(action: Callable[[], Result], patience: Callable[[], float]) -> Result:
+def retry[Result](action: Callable[[], Result], patience: Callable[[], float]) -> Result:
     """Repeats `action` through outages, for as many seconds as `patience` gives."""
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception_type(OutageError),
@@ -50,7 +47,7 @@ class Connection:
     def close(self) -> None:
         self._http.close()
 
-    def call(self, answer: type[Answer], method: str, path: str, **arguments: Any) -> Answer:
+    def call[Answer: BaseModel](self, answer: type[Answer], method: str, path: str, **arguments: Any) -> Answer:
         response = self.request(method, path, **arguments)
         try:
             return answer.model_validate_json(response.content)

@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from pydantic import BaseModel
 
-from vlmfarm.client.connection import Answer, Connection
+from vlmfarm.client.connection import Connection
 from vlmfarm.client.download import Download, OnBytes
 from vlmfarm.client.local_paths import resolve_local_paths
 from vlmfarm.client.ranges import RangeReader
@@ -257,7 +257,7 @@ class Client:
             folders |= {"adapter": folders["model"], "model": base}
         return body | {field: self.upload_model(folder, on_bytes) for field, folder in folders.items()}
 
-    def _items(self, item: type[Answer], path: str, **filters: str | int | None) -> Iterator[Answer]:
+    def _items[Item: BaseModel](self, item: type[Item], path: str, **filters: str | int | None) -> Iterator[Item]:
         parameters = {name: value for name, value in filters.items() if value is not None}
         while True:
             page = self._connection.call(Page[item], "GET", path, params=parameters)  # type: ignore[valid-type]

@@ -81,7 +81,7 @@ def list_teams(as_json: Json = False, data_dir: DataDir = None) -> None:
     from vlmfarm.terminal.text import print_json, print_table
     from vlmfarm_storage.records import teams
 
-    def row(it: "TeamUsage") -> list[str]:
+    def row(it: TeamUsage) -> list[str]:
         jobs = "" if it.max_queued_jobs is None else f" of {it.max_queued_jobs}"
         size = "" if it.max_stored_bytes is None else f" of {decimal(it.max_stored_bytes)}"
         return [it.name, f"{it.queued_jobs}{jobs}", decimal(it.stored_bytes) + size]
@@ -120,7 +120,7 @@ def set_quotas(
     teams.set_quotas(database, name, **quotas.model_dump(exclude_unset=True))
 
 
-def _open_database(data_dir: Path | None) -> "Database":
+def _open_database(data_dir: Path | None) -> Database:
     require_extra("api")
     from vlmfarm_core.settings import load_settings
     from vlmfarm_storage.database import Database

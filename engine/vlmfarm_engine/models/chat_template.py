@@ -83,7 +83,7 @@ def _roles_by_form(tokenizer: Any, template: str) -> tuple[list[str], list[str]]
     def rendered(chat: Chat) -> str | None:
         try:
             text = render(tokenizer, template, chat)
-        except (TemplateError, TypeError):
+        except TemplateError, TypeError:
             return None
         return text if _WORDS in text and "'type'" not in text else None
 

@@ -67,7 +67,7 @@ def decode(content: bytes) -> Image.Image:
         raise too_large from error
     except UnidentifiedImageError as error:
         raise UnreadablePictureError(f"is unreadable: it is none of {', '.join(_FORMATS)}") from error
-    except (UnreadablePictureError, MemoryError):
+    except UnreadablePictureError, MemoryError:
         raise
     except Exception as error:  # Pillow's readers raise nearly anything on a damaged file
         raise UnreadablePictureError(f"is unreadable: {error}") from error

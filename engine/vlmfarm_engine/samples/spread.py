@@ -6,16 +6,13 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Generic, TypeVar
-
-Item = TypeVar("Item")
 
 SMALL_SET = 64
 """A default job uses all of a set up to this size, so its rows stay in their order."""
 _GOLDEN = 0x9E3779B97F4A7C15  # 2⁶⁴ divided by the golden ratio
 
 
-class SpreadRows(Generic[Item]):
+class SpreadRows[Item]:
     """The `most` rows whose number times the golden ratio has the smallest fractional part, smallest first.
 
     Any first few of those lie evenly over the set. The choice depends on nothing but the number of rows, and changes

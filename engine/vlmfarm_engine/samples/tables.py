@@ -31,7 +31,7 @@ _CHUNK = 2**20
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 
-def read_table(path: str, file: Path) -> Generator[Row, None, None]:
+def read_table(path: str, file: Path) -> Generator[Row]:
     """Leaves out blank rows. In CSV and JSON Lines, rows are numbered as a spreadsheet or an editor shows them."""
     suffix = Path(path).suffix.lower()
     reader = {".csv": _csv, ".tsv": _csv, ".parquet": _parquet}.get(suffix, _json)

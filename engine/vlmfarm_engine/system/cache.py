@@ -134,7 +134,7 @@ class Cache:
     def _usage(self) -> int | None:
         try:
             return int((self.dir / "usage").read_text())
-        except (FileNotFoundError, ValueError):
+        except FileNotFoundError, ValueError:
             return None
 
     def _count(self, added: int) -> None:
@@ -212,7 +212,7 @@ def _record(slot: Path) -> tuple[int, str] | None:
     try:
         size, digest = (slot / _RECORD).read_text().split()
         return int(size), digest
-    except (FileNotFoundError, ValueError):
+    except FileNotFoundError, ValueError:
         return None
 
 

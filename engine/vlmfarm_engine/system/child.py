@@ -72,7 +72,7 @@ class ChildProcess:
         try:
             self._connection.send((function, arguments))
             result = self._connection.recv()
-        except (EOFError, OSError):
+        except EOFError, OSError:
             raise ChildDiedError(self._process.wait()) from None
         if isinstance(result, VlmfarmError):
             raise result

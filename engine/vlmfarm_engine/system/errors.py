@@ -15,7 +15,7 @@ def wrap_errors(what: str, code: ErrorCode = ErrorCode.INVALID_MODEL) -> Iterato
     """Any exception inside becomes a `VlmfarmError` whose message starts with `what`."""
     try:
         yield
-    except (VlmfarmError, MemoryError):
+    except VlmfarmError, MemoryError:
         raise
     except Exception as error:
         raise VlmfarmError(code, f"{what}: {error}") from error

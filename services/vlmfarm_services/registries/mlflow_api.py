@@ -35,7 +35,7 @@ class MlflowApi:
             raise DeliveryError(message, wait_seconds=_SECONDS_AFTER_SILENCE * unsure) from error
         try:
             content = dict(answer.json())
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             unsure = method != "GET" and answer.status_code == httpx.codes.GATEWAY_TIMEOUT
             message = f"MLflow answered HTTP {answer.status_code}, without JSON"
             if answer.status_code == httpx.codes.FORBIDDEN:

@@ -5,7 +5,6 @@ A claim gives a row a new `fence`, and every later write names it. So whoever ha
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 from sqlalchemy import ColumnElement, select, update
 from sqlalchemy.orm import Session
@@ -15,7 +14,6 @@ from vlmfarm_storage.clock import now
 from vlmfarm_storage.database import Database
 from vlmfarm_storage.tables import DeliveryRow, JobRow
 
-Row = TypeVar("Row", JobRow, DeliveryRow)
 _LONGEST_BACK_OFF = 600
 _IN_HAND = {JobRow: "running", DeliveryRow: "pending"}
 
@@ -24,7 +22,7 @@ class LeaseLostError(Exception):
     """The work was cancelled, passed its deadline, or went to another process."""
 
 
-def claim(
+def claim[Row: (JobRow, DeliveryRow)](
     session: Session, table: type[Row], which: ColumnElement[bool], seconds: float, **values: object
 ) -> Row | None:
     """One conditional UPDATE: of all who try for a row that is due, one gets it."""
@@ -33,7 +31,9 @@ def claim(
 
 
 @contextmanager
-def holding(database: Database, table: type[Row], row_id: str, fence: int | str) -> Iterator[tuple[Session, Row]]:
+def holding[Row: (JobRow, DeliveryRow)](
+    database: Database, table: type[Row], row_id: str, fence: int | str
+) -> Iterator[tuple[Session, Row]]:
     """A transaction with the row locked, if the lease still stands."""
     with database.write() as session:
         held = select(table).filter_by(id=row_id, fence=fence, status=_IN_HAND[table])

@@ -161,7 +161,7 @@ def _source_rows(trace: _Trace, name: str, source: str) -> Tensor | None:
     found = rows[((ratios - 1) * len(rows) - 1).nan_to_num().round().long().clamp(0, len(rows) - 1)]
     expected = [*(trace.inputs | {name: trace.inputs[name] * factors[found]}).values(), trace.result, *trace.handed_on]
     actual = [*scaled.inputs.values(), scaled.result, *scaled.handed_on]
-    return found if all(map(partial(torch.allclose, rtol=1e-5, atol=1e-5), actual, expected)) else None
+    return found if all(map(partial(torch.allclose, rtol=1e-5, atol=1e-5), actual, expected, strict=False)) else None
 
 
 def _linear_rows(trace: _Trace, name: str, source: str) -> Tensor:

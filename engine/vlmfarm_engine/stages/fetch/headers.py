@@ -24,6 +24,6 @@ def read_headers(files: Mapping[str, FileSource]) -> Headers | None:
             entries = json.loads((start if end <= len(start) else source.read_start(path, end))[8:end])
             entries.pop("__metadata__", None)
             headers |= {name: (str(entry["dtype"]), list(map(int, entry["shape"]))) for name, entry in entries.items()}
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except ValueError, KeyError, TypeError, AttributeError:
             return None
     return headers

@@ -91,7 +91,7 @@ def _half_delivered(out_dir: Path) -> Iterator[Path]:
         try:
             record = staging / MANIFEST_NAME if any(staging.iterdir()) else out_dir / MANIFEST_NAME
             listed = {out_dir / f.path: f.sha256 for f in Manifest.model_validate_json(record.read_bytes()).files}
-        except (FileNotFoundError, ValueError):  # It was killed before it moved anything.
+        except FileNotFoundError, ValueError:  # It was killed before it moved anything.
             continue
         for path in _contents(out_dir):
             files = [file for file in (path, *path.rglob("*")) if not file.is_dir() and file != record]

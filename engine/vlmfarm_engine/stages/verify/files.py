@@ -59,7 +59,7 @@ def check_processor(bundle: Path, source: Family, sample: Sample) -> Check:
 def _same(actual: Inputs, expected: Inputs, key: str) -> bool:
     try:
         torch.testing.assert_close(actual.get(key), expected.get(key))
-    except (AssertionError, TypeError):
+    except AssertionError, TypeError:
         return False
     return True
 

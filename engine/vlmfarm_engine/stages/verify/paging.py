@@ -44,7 +44,7 @@ class PagingProbe:
     tolerance: float
 
     @classmethod
-    def record(cls, stateful: GraphModel, like: Prompt) -> "PagingProbe":
+    def record(cls, stateful: GraphModel, like: Prompt) -> PagingProbe:
         """`like` is a prompt with a picture, and gives the number of position axes and of layer inputs."""
         generator = torch.Generator().manual_seed(0)
         steps = [_sequence(stateful, like, length, generator) for length in _LENGTHS]

@@ -65,7 +65,7 @@ def measure_on_tuning_samples(bundle: Path, baseline: Baseline, context: JobCont
         baseline.float_answers.prepare(samples)
         runner.serve(samples, list(map(baseline.float_answers.bundle_limit, samples)))  # in one batch
         return replace(baseline.tuning_meter.measure(runner), passes_gate=baseline.gate.run_paged(runner).check.passed)
-    except (ServingError, NotFiniteError):
+    except ServingError, NotFiniteError:
         return None
     finally:
         runner.release()

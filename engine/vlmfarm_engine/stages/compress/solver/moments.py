@@ -18,7 +18,7 @@ class TokenBatch:
     targets: Tensor
     weights: Tensor
 
-    def by_sample(self, lengths: list[int], most: int) -> list["TokenBatch"]:
+    def by_sample(self, lengths: list[int], most: int) -> list[TokenBatch]:
         """Up to `most` of each sample's tokens that have a weight, evenly spread."""
         spans = (span[self.weights[span] > 0] for span in torch.arange(len(self.weights)).split(lengths))
         kept = (span[:: -(-len(span) // most)] for span in spans)
