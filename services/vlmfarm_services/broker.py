@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
+import celery.events  # noqa: F401 - Left to Celery, the sender's and the worker's threads can deadlock importing it.
 from celery import Celery
 from celery.concurrency.base import BasePool, apply_target
 from celery.worker import state
