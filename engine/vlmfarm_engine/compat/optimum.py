@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import openvino as ov
-from optimum.exporters.openvino import convert, model_patcher
+from optimum.exporters.openvino import convert, model_configs, model_patcher
 from torch import nn
 
 from vlmfarm_engine.compat.patching import replaced
@@ -44,6 +44,17 @@ def export_graph(
         convert.export(
             module, export_config, path, stateful=stateful, patch_16bit_model=True, library_name="transformers"
         )
+
+
+def text_embeddings_config(model_type: str, config: Any) -> Any:
+    """optimum-intel's `get_vlm_text_embeddings_config`.
+
+    Reason: it copies a `partial` to a class without its `staticmethod`, and Python 3.14 binds that like a method.
+    """
+    decoder = model_configs.get_vlm_internal_text_generation_config(model_type, config, "int64", "fp32")
+    factory = {"NORMALIZED_CONFIG_CLASS": staticmethod(decoder.NORMALIZED_CONFIG_CLASS)}
+    embeddings = type("TextEmbeddingsConfig", (model_configs.InputEmbedOpenVINOConfig,), factory)
+    return embeddings(config, task="feature-extraction", int_dtype="int64", float_dtype="fp32")
 
 
 def add_position_axes(export_config: Any, axes: int) -> None:

@@ -3,9 +3,10 @@
 from contextlib import nullcontext
 
 import openvino as ov
+import pytest
 import torch
 from optimum.exporters.openvino import convert, model_configs
-from transformers import Qwen3Config
+from transformers import MistralConfig, Qwen3Config
 
 from vlmfarm_engine.compat import optimum
 from vlmfarm_engine.models.families.base.tracing import export_module
@@ -50,3 +51,10 @@ def test_position_ids_get_their_axes():
 
     assert config.generate_dummy_inputs(framework="pt")["position_ids"].shape[0] == 4
     assert list(config.inputs["position_ids"]) == [1, 2]
+
+
+def test_mistrals_embeddings_have_an_export_config_only_with_the_patch():
+    with pytest.raises(TypeError, match="allow_new"):
+        model_configs.get_vlm_text_embeddings_config("mistral", MistralConfig(), "int64", "fp32")
+
+    assert "input_ids" in optimum.text_embeddings_config("mistral", MistralConfig()).inputs

@@ -216,7 +216,7 @@ def test_the_users_samples_are_shown_only_on_request(bundle, publish):
 
     assert findings.passed
     assert ("secret" in repr([findings.examples, findings.checks])) == publish
-    assert any(own[0].pictures[0] in pictures for pictures in findings.pictures) == publish
+    assert any(own[0].pictures[0] in pictures for _, pictures in findings.examples) == publish
 
 
 def test_a_large_model_still_meets_a_long_prompt_with_a_picture(tmp_path):

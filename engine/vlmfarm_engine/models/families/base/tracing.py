@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from vlmfarm_core.errors import ErrorCode
-from vlmfarm_engine.compat.optimum import add_position_axes, export_graph
+from vlmfarm_engine.compat.optimum import add_position_axes, export_graph, text_embeddings_config
 from vlmfarm_engine.models.graphs.files import graph_path
 from vlmfarm_engine.system.errors import wrap_errors
 
@@ -55,8 +55,7 @@ def export_language(decoder: Any, head: nn.Linear, out_dir: Path, like: str, pos
     `like` is a model type that optimum-intel knows, with the same key/value cache.
     """
     decoder.embed_tokens.config = decoder.config
-    export_config = model_configs.get_vlm_text_embeddings_config(like, decoder.config, "int64", "fp32")
-    export_part(decoder.embed_tokens, export_config, out_dir, "text_embeddings")
+    export_part(decoder.embed_tokens, text_embeddings_config(like, decoder.config), out_dir, "text_embeddings")
     export_config = model_configs.get_vlm_text_generation_config(like, decoder.config, "int64", "fp32")
     if position_axes > 1:
         add_position_axes(export_config, position_axes)
