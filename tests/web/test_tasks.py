@@ -82,11 +82,20 @@ def fault_of(page, label):
 def test_read_a_held_result_take_it_and_release_it(user, visitor, farm, tmp_path):
     page = visitor
     example = {"question": "What?", "pictures": 1, "float_answer": "A cat.", "answer": "A hat."}
-    manifest = scored(0.95, verdict="poor", accuracy=ACCURACY) | {"examples": [example]}
+    manifest = scored(0.95, verdict="poor", runaways=2, accuracy=ACCURACY) | {"examples": [example]}
     job_id = user.submit(farm.model(manifest=manifest, report="<h1>é</h1>"), hold=True)
     user.open(f"job?id={job_id}")
 
-    words = ["Expect wrong answers", "87.5%", "90.0%", "with a picture0.25 s", "8 built-in samples", "A hat.", "int4"]
+    words = [
+        "Expect wrong answers",
+        "87.5%",
+        "90.0%",
+        "with a picture0.25 s",
+        "8 built-in samples",
+        "2 of",
+        "A hat.",
+        "int4",
+    ]
     expect(region(page, "Result")).to_contain_text(re.compile(".*".join(words)))
 
     page.context.grant_permissions(["clipboard-read"])

@@ -44,6 +44,8 @@ function resultCard(job) {
       figure("Size", bytes(size), `from ${bytes(source.weights_size)} of weights`),
     ),
     h("p", {}, `Scored on ${scoredOn(quality)}.`, quality.dataset === "builtin" && " They are not your traffic."),
+    quality.runaways > 0 &&
+      h("p", { class: "notice" }, `${quality.runaways} of its answers loop or never end where the float model's do not.`),
     differing.length > 0 && [h("h3", {}, "The answers that differ most"), differing.map(answers)],
     facts({
       Recipe: optionList(manifest.recipe).join(", "),
