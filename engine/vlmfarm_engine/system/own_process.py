@@ -6,7 +6,8 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TextIO
+from types import ModuleType
+from typing import TextIO, cast
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _is_own_process = False
@@ -24,6 +25,8 @@ def tune_process() -> None:
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # PyTorch imports this GPU compiler if it can. At exit it would report the objects that we freeze as leaks.
+    sys.modules.setdefault("triton", cast(ModuleType, None))
 
 
 def claim_stdout() -> TextIO:

@@ -50,3 +50,13 @@ def test_a_caller_of_compress_keeps_its_collector_its_malloc_and_its_threads(tmp
 def test_the_engines_own_process_keeps_large_blocks_on_its_heap(tmp_path):
     call = "from vlmfarm_engine.system.own_process import tune_process; tune_process()"
     assert "AssertionError: ((False," in run_caller(tmp_path, "", call).stderr
+
+
+def test_the_engines_own_process_exits_without_a_report_of_leaks():
+    program = """
+from vlmfarm_engine.system.own_process import quick_imports, tune_process
+tune_process()
+with quick_imports():
+    import torch._dynamo
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stderr == ""
