@@ -63,7 +63,7 @@ def _round_for_smallest(
             found = measure()
             trial = trials[plan] = judge_trial(found, requirements) if found else MixResult(0, passed=False)
             verdict = "Good enough" if trial.passed else "Not good enough"
-            outcome = f"{verdict}, at a KL of {trial.kl:.3g}" if found else "Broken"
+            outcome = f"{verdict}, {_figures(found)}" if found else "Broken"
             progress.advance(1, f"{outcome}: {_census(layers, by_group=False)}")
         return trials[plan]
 
@@ -135,6 +135,14 @@ def report_repair(this_round: Round, layers: Sequence[Layer], progress: StagePro
     action = f"Raised {_census(changed, 'to')}."
     progress.notice(f"{this_round.cause} {action}")
     return [Repair(cause=this_round.cause, layers=[layer.name for layer in changed], action=action)]
+
+
+def _figures(found: Measurement) -> str:
+    figures = [f"at a KL of {found.quality.kl:.3g}"]
+    if accuracy := found.quality.accuracy:
+        figures.append(f"a drop of {100 * accuracy.drop:.2f} points, {100 * (accuracy.lost or 0):.2f} lost")
+    figures += ["a failure at the gate"] * (not found.passes_gate) + ["answers that run away"] * bool(found.runaways)
+    return ", ".join(figures)
 
 
 def _grid(layer: Layer) -> str:
